@@ -1,0 +1,1 @@
+"""Finds what slows a PyTorch script, patches it, and proves the patch."""

@@ -1,0 +1,1 @@
+"""Recordings and profiler traces, turned into evidence."""

@@ -1,0 +1,41 @@
+"""What every record shares."""
+
+from typing import Literal, get_args
+
+from pydantic import BaseModel, ConfigDict
+
+Effect = Literal["exact", "rounding", "random-stream", "precision", "training"]
+"""How far a fix may move the result, from least to most."""
+
+EFFECTS: tuple[Effect, ...] = get_args(Effect)
+
+
+class AdvisorError(Exception):
+    """A failure that the user can act on. The message names the cause and what to do."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Site(Record):
+    """A place in the user's code. `file` is relative to the project's root, with forward slashes."""
+
+    file: str
+    line: int
+    call_end: tuple[int, int] | None = None
+    """Line and UTF-8 column at which the running call ends, which tells calls on one line apart."""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Edit(Record):
+    """A change to a span of a file's original text. Edits to separate spans compose in any order."""
+
+    file: str
+    start: int
+    end: int
+    text: str
+    kind: Literal["replace", "import", "indent", "dedent"] = "replace"
+    """`indent` and `dedent` enclose lines that move in by `text`, with whatever other edits put there."""

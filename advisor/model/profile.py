@@ -1,0 +1,67 @@
+"""Where the original script spends time and memory. Times are per step, and None means unknown."""
+
+from advisor.model.base import Record
+from advisor.model.trace import TraceProfile
+
+
+class Phases(Record):
+    """One step as the host saw it. The parts add up to the step."""
+
+    data_ms: float
+    forward_ms: float
+    backward_ms: float
+    optimizer_ms: float
+    other_ms: float
+
+
+class LineTime(Record):
+    file: str
+    line: int
+    code: str
+    hits: float
+    ms: float
+    """Time on this line, with library calls and without the user's own functions."""
+    share: float
+
+
+class ModuleTime(Record):
+    name: str
+    type: str
+    parameters: int
+    input_shape: list[int] | None
+    output_shape: list[int] | None
+    calls: float
+    forward_ms: float
+    """Host time, with the module's children."""
+
+
+class ModelSummary(Record):
+    name: str
+    type: str
+    parameters: int
+    trainable_parameters: int
+    size_bytes: int
+    device: str
+    dtype: str
+
+
+class MemoryTrend(Record):
+    device: str
+    """`host`, or the accelerator's name such as `cuda:0`."""
+    samples: list[tuple[int, int]]
+    """Step and bytes in use."""
+    peak_bytes: int
+    capacity_bytes: int | None
+    growth_bytes_per_step: float | None
+    """0 where memory levels off, None where too few steps were seen."""
+    steps_until_full: int | None
+
+
+class Profile(Record):
+    phases: Phases | None = None
+    lines: list[LineTime] = []
+    modules: list[ModuleTime] = []
+    models: list[ModelSummary] = []
+    memory: list[MemoryTrend] = []
+    trace: TraceProfile | None = None
+    """Operators, and on a GPU kernels, copies and syncs."""

@@ -1,0 +1,191 @@
+"""`report.json`. Every number is measured, and None means that it was not."""
+
+from datetime import datetime
+from typing import Literal
+
+from advisor.model.base import Edit, Effect, Record
+from advisor.model.profile import Phases, Profile
+
+SCHEMA_VERSION = 1
+
+Verdict = Literal["faster", "slower", "same", "inconclusive"]
+RuleState = Literal["finding", "passed", "not applicable", "not measured", "error"]
+TrialState = Literal["kept", "optional", "rejected", "inconclusive", "not measured", "out of budget"]
+
+
+class Speedup(Record):
+    """Time before over time after, with its confidence interval of at least 95%."""
+
+    estimate: float
+    low: float
+    high: float
+
+
+class Measurement(Record):
+    verdict: Verdict
+    speedup: Speedup | None
+    """None where a single pair of runs gave no interval. The two times still stand."""
+    pairs: int
+    unit: Literal["epoch", "step"]
+    """What the times are for: a steady epoch with its validation, or a steady step."""
+    before_ms: float
+    after_ms: float
+    before_memory_bytes: int
+    after_memory_bytes: int
+    before_gpu_memory_bytes: int | None = None
+    after_gpu_memory_bytes: int | None = None
+    one_off_seconds: float
+    """What start-up and warm-up take longer than before."""
+
+
+class GateCheck(Record):
+    name: str
+    passed: bool
+    detail: str
+
+
+class GateResult(Record):
+    passed: bool
+    effect: Effect
+    """The strictest class that the fix met, or the one it claimed and missed."""
+    checks: list[GateCheck]
+    losses_before: list[float | None] = []
+    losses_after: list[float | None] = []
+    """One per backward pass, None where it was not finite."""
+
+
+class Trial(Record):
+    """One candidate fix, measured on top of the fixes kept before it."""
+
+    rule: str
+    finding: int
+    """Index into `Report.findings`."""
+    title: str
+    effect: Effect
+    state: TrialState
+    reason: str
+    caveat: str | None = None
+    diff: str
+    edits: list[Edit]
+    options: dict[str, str] = {}
+    """Command-line options of the script that the fix changes, with their new values."""
+    measurement: Measurement | None = None
+    gate: GateResult | None = None
+    seconds: float = 0
+    budget_needed: float | None = None
+    """For `out of budget`: the `--budget` at which it would have been tried."""
+
+
+class Cost(Record):
+    share: float | None = None
+    """Of a step's time."""
+    ms_per_step: float | None = None
+    bytes: int | None = None
+    is_bound: bool = False
+    """The most that a fix could win back, as opposed to time spent."""
+
+
+class Finding(Record):
+    rule: str
+    file: str | None
+    line: int | None
+    """File and line are None only for a trace that was recorded without stacks."""
+    title: str
+    evidence: list[str]
+    cost: Cost
+    excerpt: list[tuple[int, str]] = []
+    advice: str | None = None
+    declined: str | None = None
+    """Why no patch was written."""
+
+
+class RuleOutcome(Record):
+    rule: str
+    title: str
+    why: str
+    """Why this kind of fault costs, in plain words."""
+    state: RuleState
+    reason: str | None = None
+
+
+class Recommendation(Record):
+    """The kept trials as one patch, confirmed against the original on new runs."""
+
+    rules: list[str]
+    gain: Literal["speed", "memory"]
+    """`memory`: a leak is freed, and no speed-up is claimed."""
+    effect: Effect
+    speedup: Speedup
+    measurement: Measurement
+    diff: str
+    command: list[str] | None = None
+    """The command to run from now on, where a fix changes an option given on it."""
+    phases_after: Phases | None = None
+    job_seconds_before: float | None = None
+    job_seconds_after: float | None = None
+    """The whole job, projected from the measured times where its length is known."""
+
+
+class OptionalFix(Record):
+    """An opt-in fix. Its figures are for the fix together with the recommended patch."""
+
+    rule: str
+    trial: int
+    """Index into `Report.trials`."""
+    reason: str
+    speedup: Speedup | None
+    """None where the original crashes, so that there is nothing to compare with."""
+    measurement: Measurement | None = None
+
+
+class Summary(Record):
+    steps: int | None
+    step_ms: float | None
+    loader_wait_share: float | None
+    gpu_busy_share: float | None
+    peak_memory_bytes: int | None
+    peak_gpu_memory_bytes: int | None = None
+    step_kind: Literal["optimizer", "manual update", "inference"] | None = None
+    steps_per_epoch: int | None = None
+    epochs: int | None = None
+    step_samples_ms: list[float] = []
+
+
+class Environment(Record):
+    python: str | None = None
+    torch: str | None = None
+    platform: str | None = None
+    cpu: str | None = None
+    cores: int | None = None
+    memory_bytes: int | None = None
+    gpu: str | None = None
+    isolation: Literal["overlay", "landlock", "mirror"] | None = None
+
+
+class Report(Record):
+    schema_version: Literal[1] = 1
+    kind: Literal["check", "trace"] = "check"
+    advisor_version: str
+    created: datetime
+    seconds: float
+    root: str | None = None
+    """The folder that file names are relative to."""
+    command: list[str]
+    """The script with its arguments, secrets masked, or the trace files."""
+    environment: Environment
+    summary: Summary
+    profile: Profile = Profile()
+    findings: list[Finding] = []
+    rules: list[RuleOutcome] = []
+    trials: list[Trial] = []
+    """In the order tried. Those that were kept are the ladder."""
+    recommended: Recommendation | None = None
+    optional: list[OptionalFix] = []
+    crash: str | None = None
+    """The traceback of an original that crashes for a reason which a finding explains."""
+    interrupted: bool = False
+    notes: list[str] = []
+    trace_file: str | None = None
+    """The Chrome trace, relative to the report's folder."""
+    source_digests: dict[str, str] = {}
+    """SHA-256 of each file that the proof rests on."""

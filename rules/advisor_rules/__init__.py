@@ -1,0 +1,1 @@
+"""The built-in rules, one to a module. Modules that start with an underscore hold what rules share."""
