@@ -1,0 +1,142 @@
+"""The geometry of the charts, in percent of the plot, so that they stretch while their text keeps its size."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from advisor.model.profile import MemoryTrend, Phases
+from advisor.model.report import GateResult, Report, Speedup
+from advisor_reports import formats, wording
+
+MAX_POINTS = 200
+
+PHASES = {
+    "data": "Waiting for data",
+    "forward": "Forward",
+    "backward": "Backward",
+    "optimizer": "Optimizer",
+    "other": "Other",
+}
+
+Point = tuple[float, float | None]
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    ticks: list[tuple[float, str]]
+    """Position and label."""
+
+    def at(self, value: float) -> float:
+        return round(100 * (value - self.low) / (self.high - self.low), 2)
+
+
+@dataclass(frozen=True)
+class Segment:
+    kind: str
+    label: str
+    ms: float
+    start: float
+    width: float
+
+
+@dataclass(frozen=True)
+class Rung:
+    label: str
+    fate: wording.Fate
+    speedup: Speedup
+
+
+@dataclass(frozen=True)
+class Plot:
+    x: Axis
+    y: Axis
+    paths: dict[str, str]
+    """SVG path data by the name of the series."""
+
+
+def axis(values: Sequence[float], label: Callable[[float], str], finest: float = 0) -> Axis:
+    """A range around the values that ends on round ticks, at least `finest` apart."""
+    low, high = min(values), max(values)
+    rough = max((high - low) / 4, abs(high) / 200, finest) or 1
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
+    first = math.floor(low / step)
+    count = max(math.ceil(high / step) - first, 1)
+    ticks = [(round(100 * index / count, 2), label((first + index) * step)) for index in range(count + 1)]
+    return Axis(first * step, (first + count) * step, ticks)
+
+
+def step_bars(report: Report) -> dict[str, list[Segment]]:
+    """A step's phases before and after the patch, on one scale."""
+    patch = report.recommended
+    steps = {"Original": report.profile.phases, "Patched": patch and patch.phases_after}
+    times = {name: _phase_times(phases) for name, phases in steps.items() if phases}
+    longest = max((sum(parts.values()) for parts in times.values()), default=0)
+    return {name: _stack(parts, longest) for name, parts in times.items()} if longest else {}
+
+
+def _phase_times(phases: Phases) -> dict[str, float]:
+    return {kind: max(getattr(phases, f"{kind}_ms"), 0) for kind in PHASES}
+
+
+def _stack(times: dict[str, float], full_ms: float) -> list[Segment]:
+    segments, start = [], 0.0
+    for kind, ms in times.items():
+        width = 100 * ms / full_ms
+        segments.append(Segment(kind, PHASES[kind], ms, round(start, 2), round(width, 2)))
+        start += width
+    return segments
+
+
+def ladder(report: Report) -> list[Rung]:
+    return [
+        Rung(trial.title, wording.trial_fate(trial, report), trial.measurement.speedup)
+        for trial in report.trials
+        if trial.measurement and trial.measurement.speedup
+    ]
+
+
+def speedup_axis(speedups: Sequence[Speedup]) -> Axis:
+    # One wild interval must not flatten the others: the chart cuts it at the edge.
+    reach = 2 * max(1, *(speedup.estimate for speedup in speedups))
+    ends = [min(end, reach) for speedup in speedups for end in (speedup.low, speedup.high)]
+    return axis([1, *ends], lambda value: f"{value:g}{formats.TIMES}")
+
+
+def memory_plot(trend: MemoryTrend) -> Plot | None:
+    """Memory by step. Where it grows, the line goes on for as long again as it was watched."""
+    if len(trend.samples) < 2:
+        return None
+    series: dict[str, Sequence[Point]] = {"measured": trend.samples}
+    if growth := trend.growth_bytes_per_step:
+        (first, _), (last, used) = trend.samples[0], trend.samples[-1]
+        series["forecast"] = [(last, used), (2 * last - first, used + growth * (last - first))]
+    return _plot(series, formats.size, from_zero=True)
+
+
+def loss_plot(gate: GateResult) -> Plot | None:
+    curves = {"original": gate.losses_before, "patched": gate.losses_after}
+    series = {name: list(enumerate(losses, 1)) for name, losses in curves.items() if len(losses) > 1}
+    return _plot(dict(series), lambda value: f"{value:.4g}")
+
+
+def _plot(series: dict[str, Sequence[Point]], y_label: Callable[[float], str], from_zero: bool = False) -> Plot | None:
+    known = [(x, y) for points in series.values() for x, y in points if y is not None and math.isfinite(y)]
+    if not known:
+        return None
+    x_axis = axis([x for points in series.values() for x, _ in points], formats.number, finest=1)
+    y_axis = axis([y for _, y in known] + [0] * from_zero, y_label)
+    return Plot(x_axis, y_axis, {name: _path(points, x_axis, y_axis) for name, points in series.items()})
+
+
+def _path(points: Sequence[Point], x_axis: Axis, y_axis: Axis) -> str:
+    """A line through the points, broken where a value is missing."""
+    thinned = [*points[: -1 : math.ceil(len(points) / MAX_POINTS)], points[-1]]
+    corners = [
+        f"{x_axis.at(x):g},{100 - y_axis.at(y):.4g}" if y is not None and math.isfinite(y) else "" for x, y in thinned
+    ]
+    # `h0` draws a point that stands alone as a dot.
+    return "".join(f"M{' '.join(run)}h0" for is_known, run in groupby(corners, bool) if is_known)

@@ -1,0 +1,105 @@
+"""Numbers and users' text, written the same way in every report. None reads as "not measured"."""
+
+import re
+
+from advisor.model.report import Cost, Speedup
+
+NOT_MEASURED = "not measured"
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+# Terminal escapes, marks that reorder text, and surrogates, which cannot be written as UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CODE_SPAN = re.compile(r"`([^`\n]+)`")
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, or all of the whole part."""
+    if value is None:
+        return NOT_MEASURED
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def counted(count: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith("x") else "s")
+    return f"{count:,} {noun if count == 1 else plural}"
+
+
+def milliseconds(ms: float | None) -> str:
+    if ms is None:
+        return NOT_MEASURED
+    for unit, length, used_from in (("h", 3.6e6, 5.4e6), ("min", 6e4, 1.2e5), ("s", 1e3, 999.5), ("ms", 1, 0.1)):
+        if abs(ms) >= used_from:
+            return f"{number(ms / length)} {unit}"
+    return f"{number(ms * 1e3)} µs" if ms else "0 ms"
+
+
+def seconds(value: float | None) -> str:
+    return milliseconds(None if value is None else value * 1e3)
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return NOT_MEASURED
+    for unit, length in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(count) >= length * 0.9995:
+            return f"{number(count / length)} {unit}"
+    return f"{count:.0f} B"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return NOT_MEASURED
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return f"{share:.1%}" if 0 < share < 0.0995 or 0.995 <= share < 1 else f"{share:.0%}"
+
+
+def ratio(value: float) -> str:
+    return f"{value:.2f}{TIMES}" if value < 10 else f"{value:.1f}{TIMES}"
+
+
+def interval(measured: Speedup) -> str:
+    return f"{ratio(measured.low)} to {ratio(measured.high)}"
+
+
+def speedup(measured: Speedup | None) -> str:
+    return f"{ratio(measured.estimate)} ({interval(measured)})" if measured else NOT_MEASURED
+
+
+def cost(measured: Cost) -> str:
+    parts = []
+    if measured.share is not None:
+        time = "" if measured.ms_per_step is None else f" ({milliseconds(measured.ms_per_step)})"
+        parts.append(f"{percent(measured.share)} of a step{time}")
+    elif measured.ms_per_step is not None:
+        parts.append(f"{milliseconds(measured.ms_per_step)} a step")
+    if measured.bytes is not None:
+        parts.append(f"{size(measured.bytes)} of memory")
+    if not parts:
+        return f"cost {NOT_MEASURED}"
+    return ("at most " if measured.is_bound else "") + ", ".join(parts)
+
+
+def shape(dimensions: list[int] | None) -> str:
+    if dimensions is None:
+        return NOT_MEASURED
+    return TIMES.join(map(str, dimensions)) or "scalar"
+
+
+def printable(text: str, limit: int) -> str:
+    clipped = text if len(text) <= limit else text[: limit - 1] + "…"
+    return _UNPRINTABLE.sub("\ufffd", clipped.replace("\r\n", "\n"))
+
+
+def one_line(text: str, limit: int) -> str:
+    return printable(" ".join(text.split()), limit)
+
+
+def sentence(text: str) -> str:
+    """Closes a phrase, so that another can follow it."""
+    return text if text.endswith((".", "!", "?", "…")) else text + "."
+
+
+def code_spans(text: str) -> list[tuple[str, bool]]:
+    """The pieces of a text, each with whether it stood between backticks."""
+    return [(piece, index % 2 == 1) for index, piece in enumerate(_CODE_SPAN.split(text)) if piece]

@@ -1,0 +1,118 @@
+"""A summary to paste into a pull request."""
+
+import re
+import shlex
+from collections.abc import Iterator
+
+from advisor.model.report import Report
+from advisor_reports import formats, verdict, wording
+
+# Together these keep a summary within the 65,536 characters of a GitHub comment.
+MAX_ITEMS = 12
+MAX_CHARACTERS = 400
+MAX_BLOCK_CHARACTERS = 12_000
+
+_SYNTAX = re.compile(r"[\\`*_\[\]<>|~&$#!]|^[-+=]")
+_MENTION = re.compile(r"@(?=\w)")
+
+
+def render_markdown(report: Report, folder: str) -> str:
+    sections = [_summary(report), _patch(report, folder), _findings(report), _opt_ins(report, folder), _notes(report)]
+    return "\n\n".join(block for section in sections for block in section) + "\n"
+
+
+def _summary(report: Report) -> Iterator[str]:
+    headline = verdict.headline(report)
+    yield f"## {headline.title}"
+    if report.interrupted:
+        yield f"> **{verdict.INTERRUPTED}**"
+    yield f"{_code(shlex.join(report.command))}: {headline.detail}"
+    if report.crash:
+        yield _block(wording.crash_message(report.crash), "text")
+    figures = verdict.key_figures(report)
+    cells = [f"**{_prose(figure.value)}**" + (f" ({figure.note})" if figure.note else "") for figure in figures]
+    rows = [[figure.label for figure in figures], ["---"] * len(figures), cells]
+    yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _patch(report: Report, folder: str) -> Iterator[str]:
+    if patch := report.recommended:
+        yield f"Effect on the result is **{patch.effect}**: {wording.EFFECTS[patch.effect]}."
+        yield _block(verdict.apply_command(folder), "sh")
+        if patch.command:
+            yield "From then on, run:"
+            yield _block(shlex.join(patch.command), "sh")
+        yield f"<details><summary>The patch</summary>\n\n{_block(patch.diff, 'diff')}\n\n</details>"
+
+
+def _findings(report: Report) -> Iterator[str]:
+    if report.findings:
+        yield "### Findings"
+        yield _list([_finding(case) for case in wording.cases(report)])
+
+
+def _finding(case: wording.Case) -> str:
+    finding, fate = case.finding, case.fate
+    place = f" at {_code(case.place)}" if case.place else ""
+    effect = f" ({case.trials[0].effect})" if case.trials else ""
+    reason = f": {_prose(fate.reason)}" if fate.reason else ""
+    return (
+        f"**{_prose(finding.title)}**{place} ({_code(finding.rule)}): {_prose(formats.cost(finding.cost))}\n"
+        f"  - {fate.label}{effect}{reason}"
+    )
+
+
+def _opt_ins(report: Report, folder: str) -> Iterator[str]:
+    items = [
+        f"{_code(verdict.apply_command(folder, fix.rule))}: "
+        f"{_prose(formats.sentence(fix.reason))} {wording.opt_in_gain(fix, report)}"
+        for fix in report.optional
+    ]
+    if items:
+        yield "### Opt-in fixes"
+        yield _list(items)
+
+
+def _notes(report: Report) -> Iterator[str]:
+    if notes := wording.gaps(report) + wording.caveats(report) + report.notes:
+        yield "### Notes"
+        yield _list([_prose(note) for note in notes])
+    machine = report.environment
+    facts = [
+        f"train-advisor {report.advisor_version}",
+        machine.gpu or machine.cpu,
+        machine.torch and f"torch {machine.torch}",
+    ]
+    yield f"<sub>{_prose(', '.join(filter(None, facts)))}</sub>"
+
+
+def _list(items: list[str]) -> str:
+    rest = [f"{len(items) - MAX_ITEMS} more in the full report."] if len(items) > MAX_ITEMS else []
+    return "\n".join(f"- {item}" for item in items[:MAX_ITEMS] + rest)
+
+
+def _prose(text: str) -> str:
+    pieces = formats.code_spans(formats.one_line(text, MAX_CHARACTERS))
+    return "".join(_code(piece) if is_code else _escape(piece) for piece, is_code in pieces)
+
+
+def _escape(text: str) -> str:
+    # A backslash does not stop a decorator's name from notifying the user of that name; a word joiner does.
+    return _MENTION.sub("@\u2060", _SYNTAX.sub(r"\\\g<0>", text))
+
+
+def _code(text: str) -> str:
+    text = formats.printable(text, MAX_CHARACTERS).replace("\n", " ")
+    fence, padding = _fence(text, 1), " " * ("`" in text)
+    return f"{fence}{padding}{text}{padding}{fence}"
+
+
+def _block(text: str, language: str) -> str:
+    text = formats.printable(text, MAX_BLOCK_CHARACTERS).rstrip("\n")
+    fence = _fence(text, 3)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _fence(text: str, shortest: int) -> str:
+    """More backticks than any run inside, so that the text cannot close it."""
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -1,0 +1,91 @@
+"""The verdict at the end of a command: about one screen."""
+
+import shlex
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from advisor.model.report import Report
+from advisor_reports import formats, verdict, wording
+
+MAX_FINDINGS = 6
+MAX_NOTES = 5
+MAX_CHARACTERS = 400
+
+_COLOURS: dict[verdict.Tone, str] = {"good": "green", "warning": "yellow", "bad": "red", "neutral": "default"}
+
+
+def print_verdict(report: Report, folder: str, console: Console) -> None:
+    blocks = [_summary(report), _findings(report), _opt_ins(report, folder), _notes(report), _next(report, folder)]
+    for lines in filter(None, map(list, blocks)):
+        console.print()
+        for line in lines:
+            line.plain = _encodable(line.plain, console.encoding)
+            # The terminal wraps, so that commands and paths stay whole for copying and for grep.
+            console.print(line, soft_wrap=True)
+
+
+def _summary(report: Report) -> Iterator[Text]:
+    headline = verdict.headline(report)
+    if report.interrupted:
+        yield _text(verdict.INTERRUPTED, "yellow")
+    yield _text(headline.title, f"bold {_COLOURS[headline.tone]}")
+    yield _text(headline.detail)
+    if report.crash:
+        yield _text(wording.crash_message(report.crash), "red")
+    for figure in verdict.key_figures(report):
+        yield Text(f"  {figure.label:<22}{figure.value}") + Text(f"  ({figure.note})" if figure.note else "", "dim")
+    if patch := report.recommended:
+        style = "yellow" if patch.effect == "precision" else ""
+        yield Text(f"  {'Result':<22}") + _text(wording.effect(patch.effect), style)
+
+
+def _findings(report: Report) -> Iterator[Text]:
+    cases = wording.cases(report)
+    for case in cases[:MAX_FINDINGS]:
+        finding, fate = case.finding, case.fate
+        parts = [_text(case.place, "cyan"), _text(finding.title, "bold"), _text(f"[{finding.rule}]", "dim")]
+        yield Text(f"{case.number}. ") + Text("  ").join(part for part in parts if part)
+        label = fate.label + (" (precision)" if case.trials and case.trials[0].effect == "precision" else "")
+        outcome = _text(label, _COLOURS[fate.tone]) + _text(f": {fate.reason}" if fate.reason else "", limit=200)
+        yield Text(f"   {formats.cost(finding.cost)}. ") + outcome
+    if len(cases) > MAX_FINDINGS:
+        yield _text(f"{len(cases) - MAX_FINDINGS} more in the report.", "dim")
+
+
+def _opt_ins(report: Report, folder: str) -> Iterator[Text]:
+    for fix in report.optional:
+        about = _text(f"{formats.sentence(fix.reason)} {wording.opt_in_gain(fix, report)}")
+        yield _text(f"Opt-in {fix.rule}:", "yellow") + Text(" ") + about
+        yield Text("  ") + _command(verdict.apply_command(folder, fix.rule))
+
+
+def _notes(report: Report) -> Iterator[Text]:
+    notes = wording.caveats(report) + report.notes
+    for line in wording.gaps(report) + notes[:MAX_NOTES]:
+        yield _text(line)
+    if len(notes) > MAX_NOTES:
+        yield _text(f"{formats.counted(len(notes) - MAX_NOTES, 'more note')} in the report.", "dim")
+
+
+def _next(report: Report, folder: str) -> Iterator[Text]:
+    yield Text("Report:   ") + _command(f"{folder.rstrip('/')}/report.html", "")
+    if patch := report.recommended:
+        yield Text("Apply:    ") + _command(verdict.apply_command(folder))
+        if patch.command:
+            yield Text("Then run: ") + _command(shlex.join(patch.command))
+
+
+def _text(text: str, style: str = "", limit: int = MAX_CHARACTERS) -> Text:
+    return Text.assemble((formats.one_line(text, limit), style))
+
+
+def _command(text: str, style: str = "bold") -> Text:
+    return Text(formats.printable(text, len(text)), style)
+
+
+def _encodable(text: str, encoding: str) -> str:
+    if encoding.startswith("utf"):
+        return text
+    return text.translate(str.maketrans(f"{formats.TIMES}µ…", "xu.")).encode(encoding, "replace").decode(encoding)

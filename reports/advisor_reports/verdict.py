@@ -1,0 +1,118 @@
+"""What a reader sees first: the headline, the key figures and the next command."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Literal
+
+from advisor.model.report import Measurement, Recommendation, Report
+from advisor_reports import formats
+from advisor_reports.formats import counted
+
+Tone = Literal["good", "warning", "bad", "neutral"]
+
+INTERRUPTED = "The check was interrupted. This is what it had measured by then."
+
+# Start-up wanders by a fraction of a second between identical runs.
+NOTABLE_START_UP_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Headline:
+    title: str
+    detail: str
+    tone: Tone
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    note: str = ""
+
+
+def headline(report: Report) -> Headline:
+    if report.crash:
+        has_fix = report.recommended or report.optional
+        title = "The script crashes, and there is a fix" if has_fix else "The script crashes"
+        return Headline(title, "It stops with an error, so there is no original to time against.", "bad")
+    if report.recommended:
+        return _gain(report.recommended)
+    found = counted(len(report.findings), "finding") if report.findings else "No findings"
+    if report.kind == "trace":
+        return Headline(f"{found} in this trace", "Read from a recording: no fix was run or timed.", "neutral")
+    if report.optional:
+        fixes = counted(len(report.optional), "opt-in fix")
+        return Headline(f"{found}, {fixes}", "Nothing is recommended by default: the choice is yours.", "warning")
+    if report.findings:
+        return Headline(f"{found}, no proven gain", "No patch is recommended. Each finding says why.", "neutral")
+    passed = sum(outcome.state == "passed" for outcome in report.rules)
+    title = "No findings so far" if report.interrupted else found
+    return Headline(title, f"{counted(passed, 'rule')} of {len(report.rules)} passed.", "neutral")
+
+
+def _gain(patch: Recommendation) -> Headline:
+    fixes = counted(len(patch.rules), "fix")
+    if patch.gain == "memory":
+        return Headline(f"A memory leak, freed with {fixes}", "No speed-up is claimed.", "good")
+    measured = patch.measurement
+    detail = (
+        f"A steady {measured.unit} takes {formats.milliseconds(measured.after_ms)} "
+        f"instead of {formats.milliseconds(measured.before_ms)}, "
+        f"confirmed on {counted(measured.pairs, 'new pair')} of runs."
+    )
+    return Headline(f"{formats.ratio(patch.speedup.estimate)} faster with {fixes}", detail, "good")
+
+
+def key_figures(report: Report) -> list[Figure]:
+    """What the patch changes or, without one, how the script runs today."""
+    return _patch_figures(report.recommended) if report.recommended else original_figures(report)
+
+
+def original_figures(report: Report) -> list[Figure]:
+    summary = report.summary
+    steps = f"over {counted(summary.steps, 'step')}" if summary.steps else ""
+    figures = [
+        Figure("Step time", formats.milliseconds(summary.step_ms), steps),
+        Figure("Waiting for data", formats.percent(summary.loader_wait_share)),
+        Figure("GPU busy", formats.percent(summary.gpu_busy_share)),
+        Figure("Peak memory", formats.size(summary.peak_memory_bytes)),
+    ]
+    if summary.peak_gpu_memory_bytes is not None:
+        figures.append(Figure("Peak GPU memory", formats.size(summary.peak_gpu_memory_bytes)))
+    return figures
+
+
+def _patch_figures(patch: Recommendation) -> list[Figure]:
+    figures = _memory_figures(patch.measurement)
+    if patch.gain == "memory":
+        return figures
+    speedup = Figure(
+        "Speed-up", formats.ratio(patch.speedup.estimate), f"95% interval {formats.interval(patch.speedup)}"
+    )
+    figures.insert(0, speedup)
+    before, after = patch.job_seconds_before, patch.job_seconds_after
+    if before is not None and after is not None:
+        change = f"{formats.seconds(abs(before - after))} {'less' if after <= before else 'more'}"
+        figures.append(
+            Figure("Whole job, projected", change, f"{formats.seconds(after)}, was {formats.seconds(before)}")
+        )
+    if (one_off := patch.measurement.one_off_seconds) >= NOTABLE_START_UP_SECONDS:
+        figures.append(Figure("Start-up", f"{formats.seconds(one_off)} more", "once a run"))
+    return figures
+
+
+def _memory_figures(measured: Measurement) -> list[Figure]:
+    peaks = [
+        ("Peak memory", measured.before_memory_bytes, measured.after_memory_bytes),
+        ("Peak GPU memory", measured.before_gpu_memory_bytes, measured.after_gpu_memory_bytes),
+    ]
+    return [
+        Figure(label, formats.size(after), f"was {formats.size(before)}")
+        for label, before, after in peaks
+        if before is not None and after is not None
+    ]
+
+
+def apply_command(folder: str, opt_in_rule: str | None = None) -> str:
+    path = f"./{folder}" if folder.startswith("-") else folder
+    return shlex.join(["advisor", "apply", path, *(["--with", opt_in_rule] if opt_in_rule else [])])

@@ -1,0 +1,143 @@
+"""What became of each finding, fix and rule, in the words that every report uses."""
+
+import math
+from dataclasses import dataclass
+
+from advisor.model.base import Effect
+from advisor.model.profile import MemoryTrend
+from advisor.model.report import Finding, OptionalFix, Report, RuleState, Trial, TrialState
+from advisor_reports import formats
+from advisor_reports.verdict import Tone
+
+EFFECTS: dict[Effect, str] = {
+    "exact": "the same bits, as far as the original repeats itself",
+    "rounding": "the same maths in another order, so the last digits may differ",
+    "random-stream": "other random draws from the same distribution, as with another seed",
+    "precision": "computes with fewer bits, so check your final metric",
+    "training": "changes what the model learns",
+}
+
+ISOLATION = {
+    "overlay": "overlay: the kernel kept your files read-only, and writes were thrown away",
+    "landlock": "landlock: runs used a mirror of the project, and the kernel refused writes elsewhere",
+    "mirror": "mirror (best effort): runs used a copy of the project, but the kernel did not guard other files",
+}
+
+# From the most useful end that a fix can meet to the least.
+_STATES: dict[TrialState, tuple[str, Tone]] = {
+    "kept": ("In the patch", "good"),
+    "optional": ("Opt-in", "warning"),
+    "out of budget": ("Out of budget", "neutral"),
+    "inconclusive": ("Inconclusive", "neutral"),
+    "not measured": ("Not measured", "neutral"),
+    "rejected": ("Rejected", "bad"),
+}
+
+
+@dataclass(frozen=True)
+class Fate:
+    label: str
+    tone: Tone
+    reason: str
+
+
+@dataclass(frozen=True)
+class Case:
+    """A finding with the fixes that were tried for it."""
+
+    number: int
+    finding: Finding
+    place: str
+    why: str
+    trials: list[Trial]
+    fate: Fate
+
+
+def cases(report: Report) -> list[Case]:
+    whys = {outcome.rule: outcome.why for outcome in report.rules}
+    found = []
+    for index, finding in enumerate(report.findings):
+        trials = [trial for trial in report.trials if trial.finding == index]
+        trials.sort(key=lambda trial: list(_STATES).index(trial.state))
+        fate = trial_fate(trials[0], report) if trials else _untried_fate(finding)
+        found.append(Case(index + 1, finding, _place(finding), whys.get(finding.rule, ""), trials, fate))
+    return found
+
+
+def trial_fate(trial: Trial, report: Report) -> Fate:
+    if trial.state == "kept" and not (report.recommended and trial.rule in report.recommended.rules):
+        return Fate("Not confirmed", "neutral", "It won its trial, but is in no patch confirmed on new runs.")
+    label, tone = _STATES[trial.state]
+    return Fate(label, tone, trial.reason)
+
+
+def _untried_fate(finding: Finding) -> Fate:
+    if finding.declined:
+        return Fate("Not patched", "neutral", finding.declined)
+    return Fate("Advice", "neutral", finding.advice) if finding.advice else Fate("No fix tried", "neutral", "")
+
+
+def _place(finding: Finding) -> str:
+    return ":".join(str(part) for part in (finding.file, finding.line) if part is not None)
+
+
+def effect(name: Effect) -> str:
+    return f"{name}: {EFFECTS[name]}"
+
+
+def opt_in_gain(fix: OptionalFix, report: Report) -> str:
+    if fix.speedup is None:
+        return f"Speed-up {formats.NOT_MEASURED}."
+    together = " together with the recommended patch" if report.recommended else ""
+    return f"Speed-up {formats.speedup(fix.speedup)}{together}."
+
+
+def out_of_budget(report: Report) -> str:
+    """One line on the candidates that were never tried, or nothing."""
+    waiting = [
+        trial.rule + (f" (needs `--budget {math.ceil(trial.budget_needed)}`)" if trial.budget_needed else "")
+        for trial in report.trials
+        if trial.state == "out of budget"
+    ]
+    return f"Did not fit in the budget: {', '.join(dict.fromkeys(waiting))}." if waiting else ""
+
+
+def gaps(report: Report) -> list[str]:
+    """A line each on what this report cannot vouch for."""
+    lines = [
+        out_of_budget(report),
+        _rules_in("not measured", "Not measured here", report),
+        _rules_in("error", "Rules that failed with an error", report),
+        f"Isolation was {ISOLATION['mirror']}." if report.environment.isolation == "mirror" else "",
+    ]
+    return [line for line in lines if line]
+
+
+def _rules_in(state: RuleState, label: str, report: Report) -> str:
+    rules = [outcome.rule for outcome in report.rules if outcome.state == state]
+    return f"{label}: {', '.join(rules)}." if rules else ""
+
+
+def caveats(report: Report) -> list[str]:
+    """What to know before applying the recommended patch."""
+    kept = [trial for trial in report.trials if trial_fate(trial, report).tone == "good"]
+    return list(dict.fromkeys(f"{trial.rule}: {trial.caveat}" for trial in kept if trial.caveat))
+
+
+def crash_message(traceback: str) -> str:
+    """The exception at the end of a traceback: the first line at the margin after the last frame."""
+    lines = traceback.rpartition('\n  File "')[2].splitlines()
+    return next((line for line in lines[1:] if line[:1].strip()), lines[0] if lines else "")
+
+
+def memory_outlook(trend: MemoryTrend) -> str:
+    peak = f"The peak was {formats.size(trend.peak_bytes)}."
+    if trend.growth_bytes_per_step is None:
+        return f"{peak} Too few steps were seen to tell a trend."
+    if trend.growth_bytes_per_step <= 0:
+        return f"{peak} It levels off."
+    growth = f"{peak} It grows by {formats.size(trend.growth_bytes_per_step)} a step"
+    if trend.steps_until_full is None:
+        return f"{growth}."
+    capacity = f"all {formats.size(trend.capacity_bytes)}" if trend.capacity_bytes else "the memory"
+    return f"{growth}, which would fill {capacity} in about {formats.counted(trend.steps_until_full, 'step')}."
