@@ -4,6 +4,7 @@ import math
 from datetime import UTC, datetime
 from typing import Any
 
+from advisor.model.base import Record
 from advisor.model.profile import LineTime, MemoryTrend, ModelSummary, ModuleTime, Phases, Profile
 from advisor.model.report import (
     Cost,
@@ -20,6 +21,7 @@ from advisor.model.report import (
     Summary,
     Trial,
 )
+from advisor.model.trace import TraceProfile
 
 MB = 10**6
 DIFF = """\
@@ -232,13 +234,75 @@ def crash() -> Report:
     )
 
 
+def trace_profile() -> TraceProfile:
+    def span(kind: str, start_ms: float, ms: float) -> dict[str, Any]:
+        return {"name": f"some {kind}", "kind": kind, "start_ms": start_ms, "ms": ms}
+
+    site = {"file": "train.py", "line": 60}
+    gpu = {
+        "busy_ms": 8.4,
+        "compute_ms": 8,
+        "idle_ms": 11.6,
+        "idle": {"loader_ms": None, "sync_ms": 1.4, "communication_ms": 0, "launch_ms": 10, "other_ms": 0.2},
+        "kernel_launches": 300,
+        "kernel_ms": 8,
+        "median_kernel_us": 9,
+        "kernels": [{"name": "void gemm<float>(float*)", "calls": 12, "device_ms": 6, "share": 0.75}],
+        "math": [{"kind": "matmul", "precision": "fp32", "device_ms": 6, "share": 0.75}],
+        "modules": [{"name": "Linear_0", "device_ms": 6, "fp32_ms": 6, "share": 0.75}],
+        "blocked_ms": 3,
+        "blocking_calls": [
+            {
+                "site": site,
+                "operator": "aten::item",
+                "call": "cudaStreamSynchronize",
+                "kind": "read",
+                "calls": 1,
+                "blocked_ms": 3,
+                "idle_after_ms": 1.4,
+            }
+        ],
+        "pageable_upload_ms": 0.4,
+        "pinned_upload_ms": 0,
+        "copies": [
+            {"site": None, "direction": "upload", "memory": "pageable", "calls": 2, "device_ms": 0.4, "bytes": None}
+        ],
+    }
+    timeline = {
+        "step_ms": 20,
+        "host": [span("operator", 0, 15)],
+        "device": [span("kernel", 9.6, 8.4)],
+        "syncs": [span("sync", 15, 3)],
+    }
+    rank = {
+        "rank": 1,
+        "step_ms": 20,
+        "loader_wait_ms": None,
+        "gpu_busy_share": 0.42,
+        "compute_ms": 8,
+        "communication_ms": None,
+    }
+    return TraceProfile.model_validate(
+        {
+            "steps": 3,
+            "gpu": gpu,
+            "timeline": timeline,
+            "ranks": [rank],
+            "operators": [{"name": "aten::mm", "calls": 12, "host_self_ms": 1, "device_ms": 6, "share": 0.75}],
+            "straggler": {"rank": 1, "phase": "host", "wait_ms": 2, "share": 0.1},
+            "memory": [{"device": "cuda:0", "peak_allocated_bytes": 900 * MB, "peak_reserved_bytes": None}],
+            "notes": ["Record with `with_stack=True` to see lines."],
+        }
+    )
+
+
 def gpu_trace() -> Report:
     return report(
         kind="trace",
         command=["run.json.gz"],
         environment=Environment(gpu="Example GPU"),
         summary=Summary(steps=3, step_ms=20, loader_wait_share=None, gpu_busy_share=0.42, peak_memory_bytes=None),
-        profile=Profile(),
+        profile=Profile(trace=trace_profile()),
         findings=[
             finding(
                 "host-sync",
@@ -250,6 +314,16 @@ def gpu_trace() -> Report:
         ],
         trace_file=None,
     )
+
+
+def with_text(value: Any, text: str) -> Any:
+    """A copy of a record with the text in every field that holds free text."""
+    if isinstance(value, Record):
+        free = [name for name, field in type(value).model_fields.items() if "Literal" not in str(field.annotation)]
+        return value.model_copy(update={name: with_text(getattr(value, name), text) for name in free})
+    if isinstance(value, list | tuple):
+        return type(value)(with_text(item, text) for item in value)
+    return text if isinstance(value, str) else value
 
 
 SAMPLES = {sample.__name__: sample for sample in (large_gain, no_gain, leak, crash, gpu_trace, report)}

@@ -6,20 +6,14 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from advisor.model.profile import MemoryTrend, Phases
-from advisor.model.report import GateResult, Report, Speedup
+from advisor.model.report import GateResult, Report, Speedup, Trial
 from advisor_reports import formats, wording
 
 MAX_POINTS = 200
 
-PHASES = {
-    "data": "Waiting for data",
-    "forward": "Forward",
-    "backward": "Backward",
-    "optimizer": "Optimizer",
-    "other": "Other",
-}
-
 Point = tuple[float, float | None]
+Part = tuple[str, str, float]
+"""A kind, which picks the colour, a label and milliseconds."""
 
 
 @dataclass(frozen=True)
@@ -74,20 +68,28 @@ def step_bars(report: Report) -> dict[str, list[Segment]]:
     patch = report.recommended
     steps = {"Original": report.profile.phases, "Patched": patch and patch.phases_after}
     times = {name: _phase_times(phases) for name, phases in steps.items() if phases}
-    longest = max((sum(parts.values()) for parts in times.values()), default=0)
-    return {name: _stack(parts, longest) for name, parts in times.items()} if longest else {}
+    longest = max((sum(ms for _, _, ms in parts) for parts in times.values()), default=0)
+    return {name: stack(parts, longest) for name, parts in times.items()}
 
 
-def _phase_times(phases: Phases) -> dict[str, float]:
-    return {kind: max(getattr(phases, f"{kind}_ms"), 0) for kind in PHASES}
+def _phase_times(phases: Phases) -> list[Part]:
+    return [
+        ("loader", "Waiting for data", phases.data_ms),
+        ("forward", "Forward", phases.forward_ms),
+        ("backward", "Backward", phases.backward_ms),
+        ("optimizer", "Optimizer", phases.optimizer_ms),
+        ("other", "Other", phases.other_ms),
+    ]
 
 
-def _stack(times: dict[str, float], full_ms: float) -> list[Segment]:
+def stack(parts: list[Part], full_ms: float) -> list[Segment]:
+    """The parts side by side, in a bar whose full width stands for `full_ms`."""
     segments, start = [], 0.0
-    for kind, ms in times.items():
-        width = 100 * ms / full_ms
-        segments.append(Segment(kind, PHASES[kind], ms, round(start, 2), round(width, 2)))
-        start += width
+    for kind, label, ms in parts:
+        if min(ms, full_ms) > 0:
+            width = 100 * ms / full_ms
+            segments.append(Segment(kind, label, ms, round(start, 2), round(width, 2)))
+            start += width
     return segments
 
 
@@ -115,6 +117,12 @@ def memory_plot(trend: MemoryTrend) -> Plot | None:
         (first, _), (last, used) = trend.samples[0], trend.samples[-1]
         series["forecast"] = [(last, used), (2 * last - first, used + growth * (last - first))]
     return _plot(series, formats.size, from_zero=True)
+
+
+def last_gated(report: Report) -> Trial | None:
+    """The top of the ladder, whose losses stand for the patch, or else an opt-in fix."""
+    gated = [trial for trial in reversed(report.trials) if trial.gate and trial.gate.losses_after]
+    return next((trial for state in ("kept", "optional") for trial in gated if trial.state == state), None)
 
 
 def loss_plot(gate: GateResult) -> Plot | None:

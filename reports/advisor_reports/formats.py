@@ -66,13 +66,13 @@ def speedup(measured: Speedup | None) -> str:
     return f"{ratio(measured.estimate)} ({interval(measured)})" if measured else NOT_MEASURED
 
 
-def cost(measured: Cost) -> str:
+def cost(measured: Cost, period: str) -> str:
     parts = []
     if measured.share is not None:
         time = "" if measured.ms_per_step is None else f" ({milliseconds(measured.ms_per_step)})"
-        parts.append(f"{percent(measured.share)} of a step{time}")
+        parts.append(f"{percent(measured.share)} of {period}{time}")
     elif measured.ms_per_step is not None:
-        parts.append(f"{milliseconds(measured.ms_per_step)} a step")
+        parts.append(f"{milliseconds(measured.ms_per_step)} in {period}")
     if measured.bytes is not None:
         parts.append(f"{size(measured.bytes)} of memory")
     if not parts:

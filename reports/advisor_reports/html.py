@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from advisor.model.report import Report
-from advisor_reports import charts, formats, verdict, wording
+from advisor_reports import charts, formats, trace_charts, verdict, wording
 
 MAX_BYTES = 1_000_000
 
@@ -67,7 +67,8 @@ def _environment(limits: Limits) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(charts=charts, formats=formats, verdict=verdict, wording=wording, limits=limits)
+    environment.globals.update(charts=charts, trace_charts=trace_charts, limits=limits)
+    environment.globals.update(formats=formats, verdict=verdict, wording=wording)
     environment.filters.update(prose=prose, shell=shlex.join, dedented=_dedented)
     return environment
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from advisor.model.report import Report
 from advisor_reports import formats, verdict, wording
 
-# Together these keep a summary within the 65,536 characters of a GitHub comment.
+# A GitHub comment holds 65,536 characters.
 MAX_ITEMS = 12
-MAX_CHARACTERS = 400
+MAX_CHARACTERS = 600
 MAX_BLOCK_CHARACTERS = 12_000
 
 _SYNTAX = re.compile(r"[\\`*_\[\]<>|~&$#!]|^[-+=]")
@@ -29,10 +29,14 @@ def _summary(report: Report) -> Iterator[str]:
     yield f"{_code(shlex.join(report.command))}: {headline.detail}"
     if report.crash:
         yield _block(wording.crash_message(report.crash), "text")
-    figures = verdict.key_figures(report)
+    if figures := verdict.key_figures(report):
+        yield _table(figures)
+
+
+def _table(figures: list[verdict.Figure]) -> str:
     cells = [f"**{_prose(figure.value)}**" + (f" ({figure.note})" if figure.note else "") for figure in figures]
     rows = [[figure.label for figure in figures], ["---"] * len(figures), cells]
-    yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _patch(report: Report, folder: str) -> Iterator[str]:
@@ -54,10 +58,10 @@ def _findings(report: Report) -> Iterator[str]:
 def _finding(case: wording.Case) -> str:
     finding, fate = case.finding, case.fate
     place = f" at {_code(case.place)}" if case.place else ""
-    effect = f" ({case.trials[0].effect})" if case.trials else ""
+    effect = f" ({case.trials[0].effect})" if case.trials and case.trials[0].gate else ""
     reason = f": {_prose(fate.reason)}" if fate.reason else ""
     return (
-        f"**{_prose(finding.title)}**{place} ({_code(finding.rule)}): {_prose(formats.cost(finding.cost))}\n"
+        f"**{_prose(finding.title)}**{place} ({_code(finding.rule)}): {_prose(case.cost)}\n"
         f"  - {fate.label}{effect}{reason}"
     )
 
@@ -74,7 +78,7 @@ def _opt_ins(report: Report, folder: str) -> Iterator[str]:
 
 
 def _notes(report: Report) -> Iterator[str]:
-    if notes := wording.gaps(report) + wording.caveats(report) + report.notes:
+    if notes := wording.gaps(report) + wording.caveats(report) + wording.notes(report):
         yield "### Notes"
         yield _list([_prose(note) for note in notes])
     machine = report.environment

@@ -11,7 +11,7 @@ from advisor_reports import formats, verdict, wording
 
 MAX_FINDINGS = 6
 MAX_NOTES = 5
-MAX_CHARACTERS = 400
+MAX_CHARACTERS = 800
 
 _COLOURS: dict[verdict.Tone, str] = {"good": "green", "warning": "yellow", "bad": "red", "neutral": "default"}
 
@@ -49,7 +49,7 @@ def _findings(report: Report) -> Iterator[Text]:
         yield Text(f"{case.number}. ") + Text("  ").join(part for part in parts if part)
         label = fate.label + (" (precision)" if case.trials and case.trials[0].effect == "precision" else "")
         outcome = _text(label, _COLOURS[fate.tone]) + _text(f": {fate.reason}" if fate.reason else "", limit=200)
-        yield Text(f"   {formats.cost(finding.cost)}. ") + outcome
+        yield Text(f"   {case.cost}. ") + outcome
     if len(cases) > MAX_FINDINGS:
         yield _text(f"{len(cases) - MAX_FINDINGS} more in the report.", "dim")
 
@@ -62,7 +62,7 @@ def _opt_ins(report: Report, folder: str) -> Iterator[Text]:
 
 
 def _notes(report: Report) -> Iterator[Text]:
-    notes = wording.caveats(report) + report.notes
+    notes = wording.caveats(report) + wording.notes(report)
     for line in wording.gaps(report) + notes[:MAX_NOTES]:
         yield _text(line)
     if len(notes) > MAX_NOTES:

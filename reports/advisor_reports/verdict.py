@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Literal
 
+from advisor.model.profile import MemoryTrend
 from advisor.model.report import Measurement, Recommendation, Report
 from advisor_reports import formats
 from advisor_reports.formats import counted
@@ -39,7 +40,9 @@ def headline(report: Report) -> Headline:
         return _gain(report.recommended)
     found = counted(len(report.findings), "finding") if report.findings else "No findings"
     if report.kind == "trace":
-        return Headline(f"{found} in this trace", "Read from a recording: no fix was run or timed.", "neutral")
+        busy = report.summary.gpu_busy_share
+        idle = "" if busy is None else f"The GPU is idle {formats.percent(1 - busy)} of the time. "
+        return Headline(f"{found} in this trace", f"{idle}No fix was run or timed.", "neutral")
     if report.optional:
         fixes = counted(len(report.optional), "opt-in fix")
         return Headline(f"{found}, {fixes}", "Nothing is recommended by default: the choice is yours.", "warning")
@@ -65,10 +68,19 @@ def _gain(patch: Recommendation) -> Headline:
 
 def key_figures(report: Report) -> list[Figure]:
     """What the patch changes or, without one, how the script runs today."""
-    return _patch_figures(report.recommended) if report.recommended else original_figures(report)
+    patch = report.recommended
+    if patch is None:
+        return original_figures(report)
+    memory = _memory_figures(patch.measurement)
+    if patch.gain == "memory":
+        return memory + _leak_figures(report.profile.memory)
+    speedup = Figure("Speed-up", formats.ratio(patch.speedup.estimate), f"interval {formats.interval(patch.speedup)}")
+    return [speedup, *memory, *_job_figures(patch)]
 
 
 def original_figures(report: Report) -> list[Figure]:
+    if report.crash and report.summary.step_ms is None:
+        return []
     summary = report.summary
     steps = f"over {counted(summary.steps, 'step')}" if summary.steps else ""
     figures = [
@@ -82,14 +94,8 @@ def original_figures(report: Report) -> list[Figure]:
     return figures
 
 
-def _patch_figures(patch: Recommendation) -> list[Figure]:
-    figures = _memory_figures(patch.measurement)
-    if patch.gain == "memory":
-        return figures
-    speedup = Figure(
-        "Speed-up", formats.ratio(patch.speedup.estimate), f"95% interval {formats.interval(patch.speedup)}"
-    )
-    figures.insert(0, speedup)
+def _job_figures(patch: Recommendation) -> list[Figure]:
+    figures = []
     before, after = patch.job_seconds_before, patch.job_seconds_after
     if before is not None and after is not None:
         change = f"{formats.seconds(abs(before - after))} {'less' if after <= before else 'more'}"
@@ -111,6 +117,16 @@ def _memory_figures(measured: Measurement) -> list[Figure]:
         for label, before, after in peaks
         if before is not None and after is not None
     ]
+
+
+def _leak_figures(trends: list[MemoryTrend]) -> list[Figure]:
+    leak = max(trends, key=lambda trend: trend.growth_bytes_per_step or 0, default=None)
+    if leak is None or not leak.growth_bytes_per_step:
+        return []
+    figures = [Figure("Original grows by", formats.size(leak.growth_bytes_per_step), "a step")]
+    if leak.steps_until_full is not None:
+        figures.append(Figure("It would run out in", counted(leak.steps_until_full, "step"), "projected"))
+    return figures
 
 
 def apply_command(folder: str, opt_in_rule: str | None = None) -> str:

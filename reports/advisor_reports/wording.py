@@ -10,7 +10,7 @@ from advisor_reports import formats
 from advisor_reports.verdict import Tone
 
 EFFECTS: dict[Effect, str] = {
-    "exact": "the same bits, as far as the original repeats itself",
+    "exact": "the same numbers, as closely as two runs of the original agree",
     "rounding": "the same maths in another order, so the last digits may differ",
     "random-stream": "other random draws from the same distribution, as with another seed",
     "precision": "computes with fewer bits, so check your final metric",
@@ -48,6 +48,7 @@ class Case:
     number: int
     finding: Finding
     place: str
+    cost: str
     why: str
     trials: list[Trial]
     fate: Fate
@@ -60,8 +61,14 @@ def cases(report: Report) -> list[Case]:
         trials = [trial for trial in report.trials if trial.finding == index]
         trials.sort(key=lambda trial: list(_STATES).index(trial.state))
         fate = trial_fate(trials[0], report) if trials else _untried_fate(finding)
-        found.append(Case(index + 1, finding, _place(finding), whys.get(finding.rule, ""), trials, fate))
+        cost = formats.cost(finding.cost, period(report))
+        found.append(Case(index + 1, finding, _place(finding), cost, whys.get(finding.rule, ""), trials, fate))
     return found
+
+
+def period(report: Report) -> str:
+    """What times are counted over."""
+    return "the trace" if report.kind == "trace" and report.summary.steps is None else "a step"
 
 
 def trial_fate(trial: Trial, report: Report) -> Fate:
@@ -92,7 +99,7 @@ def opt_in_gain(fix: OptionalFix, report: Report) -> str:
     return f"Speed-up {formats.speedup(fix.speedup)}{together}."
 
 
-def out_of_budget(report: Report) -> str:
+def _out_of_budget(report: Report) -> str:
     """One line on the candidates that were never tried, or nothing."""
     waiting = [
         trial.rule + (f" (needs `--budget {math.ceil(trial.budget_needed)}`)" if trial.budget_needed else "")
@@ -105,7 +112,7 @@ def out_of_budget(report: Report) -> str:
 def gaps(report: Report) -> list[str]:
     """A line each on what this report cannot vouch for."""
     lines = [
-        out_of_budget(report),
+        _out_of_budget(report),
         _rules_in("not measured", "Not measured here", report),
         _rules_in("error", "Rules that failed with an error", report),
         f"Isolation was {ISOLATION['mirror']}." if report.environment.isolation == "mirror" else "",
@@ -116,6 +123,12 @@ def gaps(report: Report) -> list[str]:
 def _rules_in(state: RuleState, label: str, report: Report) -> str:
     rules = [outcome.rule for outcome in report.rules if outcome.state == state]
     return f"{label}: {', '.join(rules)}." if rules else ""
+
+
+def notes(report: Report) -> list[str]:
+    """The run's notes with the trace's, each once."""
+    trace = report.profile.trace
+    return list(dict.fromkeys(report.notes + (trace.notes if trace else [])))
 
 
 def caveats(report: Report) -> list[str]:

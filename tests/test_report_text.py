@@ -1,0 +1,135 @@
+"""What the three renderers say."""
+
+import io
+import re
+from collections.abc import Callable
+from html import unescape
+
+import pytest
+from rich.console import Console
+
+import sample_reports as samples
+from advisor.model.report import Cost, Environment, Report
+from advisor_reports import charts, formats
+from advisor_reports.html import MAX_BYTES, render_html
+from advisor_reports.markdown import render_markdown
+from advisor_reports.terminal import print_verdict
+
+Renderer = Callable[[Report, str], str]
+
+
+def terminal_text(report: Report, folder: str, encoding: str = "utf-8") -> str:
+    pipe = io.TextIOWrapper(io.BytesIO(), encoding)
+    print_verdict(report, folder, Console(file=pipe, width=80, force_terminal=False))
+    pipe.seek(0)
+    return pipe.read()
+
+
+def page_text(report: Report, folder: str) -> str:
+    return unescape(re.sub(r"<(style|script)>.*?</\1>|<[^>]*>", "", render_html(report, folder), flags=re.DOTALL))
+
+
+@pytest.fixture(params=[terminal_text, render_markdown, page_text])
+def render(request: pytest.FixtureRequest) -> Renderer:
+    renderer: Renderer = request.param
+    return renderer
+
+
+@pytest.mark.parametrize("name", samples.SAMPLES)
+def test_no_python_value_leaks_into_the_text(render: Renderer, name: str) -> None:
+    assert not re.search(r"\b(None|nan|inf)\b", render(samples.SAMPLES[name](), "out"))
+
+
+def test_a_gain_comes_with_its_interval_labels_and_commands(render: Renderer) -> None:
+    text = render(samples.large_gain(), "my runs/1")
+    assert f"2.37{formats.TIMES} faster with 2 fixes" in text
+    assert f"2.23{formats.TIMES} to 2.51{formats.TIMES}" in text
+    assert "advisor apply 'my runs/1' --with batch-size" in text
+    for expected in ("train.py:41", "fewer bits", "at most 31%", "--budget 240", "Not measured here: tf32", "8 cores"):
+        assert expected in text
+
+
+def test_a_freed_leak_claims_no_speed(render: Renderer) -> None:
+    text = render(samples.leak(), "out")
+    assert "No speed-up is claimed" in text
+    assert "583 steps" in text
+    assert not re.search("faster|Whole job", text)
+
+
+def test_a_crash_names_the_error_and_the_fix(render: Renderer) -> None:
+    text = render(samples.crash(), "out")
+    assert "RuntimeError: Trying to backward" in text
+    assert "advisor apply out --with rnn-history" in text
+
+
+@pytest.mark.parametrize("report", [samples.no_gain(), samples.gpu_trace(), samples.report()])
+def test_without_a_fix_there_is_nothing_to_apply(render: Renderer, report: Report) -> None:
+    text = render(report, "out")
+    assert "advisor apply" not in text
+    assert formats.NOT_MEASURED in text
+
+
+def test_kept_trials_are_not_in_a_patch_that_was_never_confirmed(render: Renderer) -> None:
+    text = render(samples.large_gain().model_copy(update={"recommended": None, "interrupted": True}), "out")
+    assert "interrupted" in text
+    assert "Not confirmed" in text
+    assert "In the patch" not in text
+
+
+def test_the_mirror_tier_is_best_effort(render: Renderer) -> None:
+    assert "best effort" in render(samples.report(environment=Environment(isolation="mirror")), "out")
+
+
+def test_control_characters_never_reach_the_reader(render: Renderer) -> None:
+    text = render(samples.with_text(samples.large_gain(), "\x1b[2J\x9b\u202e\udc80"), "out\x1b\udc80")
+    assert not re.search("[\x1b\x9b\u202e\udc80]", text)
+
+
+def test_the_verdict_fits_a_screen_and_shows_markup_as_text() -> None:
+    assert len(terminal_text(samples.large_gain(), "out").splitlines()) <= 30
+    assert "[/bold] :smile:" in terminal_text(samples.with_text(samples.large_gain(), "[/bold] :smile:"), "out")
+
+
+def test_the_verdict_prints_to_an_ascii_pipe() -> None:
+    assert "2.37x faster" in terminal_text(samples.large_gain(), "résumé", "ascii")
+
+
+def test_markdown_keeps_users_text_inert() -> None:
+    text = render_markdown(samples.report(notes=["<img> [a](b) @torch `x[0]`"]), "out")
+    assert "- \\<img\\> \\[a\\](b) @\u2060torch `x[0]`" in text
+    assert "````diff\n```\n````" in render_markdown(samples.with_text(samples.large_gain(), "```"), "out")
+
+
+def test_a_vast_report_stays_small_and_says_what_it_left_out() -> None:
+    report = samples.with_text(samples.large_gain(), ("<" * 300 + "\n") * 40)
+    vast = report.model_copy(update={"findings": report.findings * 50, "trials": report.trials * 50})
+    page = render_html(vast, "out")
+    assert len(page.encode()) < MAX_BYTES
+    assert "more in <code>report.json</code>" in page
+    assert len(render_markdown(vast, "out")) < 65_536
+
+
+def test_a_loss_that_is_not_finite_breaks_the_curve() -> None:
+    gate = samples.large_gain().trials[0].gate
+    assert gate
+    plot = charts.loss_plot(gate.model_copy(update={"losses_before": [], "losses_after": [1.0, 1.0, None, 1.0]}))
+    assert plot
+    assert plot.paths["patched"].count("M") == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (formats.milliseconds(None), "not measured"),
+        (formats.milliseconds(0.04), "40 µs"),
+        (formats.milliseconds(999.7), "1 s"),
+        (formats.seconds(7200), "2 h"),
+        (formats.size(999_999), "1 MB"),
+        (formats.percent(0.0002), "<0.1%"),
+        (formats.percent(0.998), "99.8%"),
+        (formats.cost(Cost(), "a step"), "cost not measured"),
+        (formats.cost(Cost(share=0), "a step"), "0% of a step"),
+    ],
+)
+def test_numbers(text: str, expected: str) -> None:
+    assert text == expected
