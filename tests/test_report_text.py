@@ -10,6 +10,7 @@ from rich.console import Console
 
 import sample_reports as samples
 from advisor.model.report import Cost, Environment, Report
+from advisor.model.trace import TraceProfile
 from advisor_reports import charts, formats
 from advisor_reports.html import MAX_BYTES, render_html
 from advisor_reports.markdown import render_markdown
@@ -101,8 +102,14 @@ def test_markdown_keeps_users_text_inert() -> None:
 
 
 def test_a_vast_report_stays_small_and_says_what_it_left_out() -> None:
-    report = samples.with_text(samples.large_gain(), ("<" * 300 + "\n") * 40)
-    vast = report.model_copy(update={"findings": report.findings * 50, "trials": report.trials * 50})
+    report = samples.large_gain()
+    trace = samples.trace_profile().model_dump()
+    trace["timeline"] |= dict.fromkeys(["host", "device", "communication", "syncs"], trace["timeline"]["host"] * 2000)
+    profile = report.profile.model_copy(
+        update={"trace": TraceProfile(**trace), "modules": report.profile.modules * 500}
+    )
+    lists = {"findings": report.findings * 10, "trials": report.trials * 10, "profile": profile}
+    vast = samples.with_text(report.model_copy(update=lists), ('"' * 300 + "\n") * 20)
     page = render_html(vast, "out")
     assert len(page.encode()) < MAX_BYTES
     assert "more in <code>report.json</code>" in page

@@ -6,7 +6,8 @@ from advisor.model.trace import GpuProfile, Span, SpanKind, Timeline
 from advisor_reports import formats
 from advisor_reports.charts import Axis, Segment, axis, stack
 
-MAX_SPANS = 400
+# More than the trace reader keeps in a lane. It bounds the page, whoever wrote the report.
+MAX_SPANS = 200
 
 SPAN_KINDS: dict[SpanKind, str] = {
     "loader": "Waiting for data",
