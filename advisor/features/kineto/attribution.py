@@ -1,0 +1,58 @@
+"""Traces host events back to the user's line and module."""
+
+from functools import cached_property
+
+import numpy as np
+
+from advisor.features.kineto.events import Events
+from advisor.features.kineto.nesting import Nesting
+from advisor.features.kineto.steps import Steps
+from advisor.features.kineto.table import NONE, Ints, Table, find, take
+from advisor.model.base import Site
+
+_BACKWARD = r"autograd::engine::evaluate_function|\w+Backward\d*$"
+
+
+class Attribution:
+    def __init__(self, events: Events, steps: Steps) -> None:
+        self._events = events
+        self._loop_thread = steps.thread
+
+    @cached_property
+    def operators(self) -> Nesting:
+        return Nesting(self._events.operators)
+
+    @cached_property
+    def _backward(self) -> Nesting:
+        return Nesting(self._events.operators.only(_BACKWARD))
+
+    @cached_property
+    def _places(self) -> Nesting:
+        return Nesting(self._events.lines if len(self._events.lines) else self._events.functions)
+
+    def sites(self, calls: Table, *, at_start: bool = False) -> list[Site | None]:
+        """`at_start` is for ranges with more user code inside them, such as a loader with its dataset."""
+        rows = self._places.at(calls.thread, calls.start if at_start else calls.middle)
+        # On a GPU, autograd works on a thread of its own while the loop's thread stands at `backward()`.
+        on_loop_thread = self._places.at(np.full(len(calls), self._loop_thread), calls.middle)
+        rows = np.where((rows == NONE) & (self._backward.around(calls) != NONE), on_loop_thread, rows)
+        places = self._places.ranges
+        ids = take(places.name, rows).tolist()
+        sites = {place: _parse_site(places.names[place]) for place in set(ids) - {NONE}}
+        return [sites.get(place) for place in ids]
+
+    def modules(self, calls: Table) -> Ints:
+        """Indexes into the modules' names. Backward work goes to the module whose forward made its node."""
+        modules = Nesting(self._events.modules)
+        operators = self._events.operators
+        numbered = operators[operators.link != NONE]
+        forward = numbered[self._backward.around(numbered) == NONE]
+        sequence = take(self._backward.ranges.link, self._backward.around(calls))
+        through_forward = take(modules.around(forward), find(forward.link, sequence))
+        direct = modules.around(calls)
+        return take(modules.ranges.name, np.where(direct != NONE, direct, through_forward))
+
+
+def _parse_site(place: str) -> Site | None:
+    file, _, line = place.rpartition(":")
+    return Site(file=file, line=int(line)) if line.isdecimal() else None
