@@ -259,3 +259,14 @@ def test_limits(tmp_path, monkeypatch, module, limit, pack):
     path.write_bytes(pack(WHOLE))
     with pytest.raises(AdvisorError, match=r"past the limit.*fewer steps"):
         read_traces([path])
+
+
+@pytest.mark.parametrize(("caller", "line"), [({"CallFrom": "train.py:17"}, 17), ({}, 10)])
+def test_stacks_give_the_calling_line_or_else_the_function(read, caller, line):
+    stack = [
+        event("python_function", "train.py(10): step", 1, 90),
+        event("python_function", "<built-in method item of Tensor object at 0x1>", 19, 31, **caller),
+    ]
+    found = read([STEP, *stack, *item(20, 30)])
+    assert str(found.gpu.blocking_calls[0].site) == f"train.py:{line}"
+    assert any("not the line" in note for note in found.notes) == (not caller)

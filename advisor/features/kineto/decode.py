@@ -45,6 +45,7 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     copied_bytes: int | None = msgspec.field(name="bytes", default=None)
     sequence: int | None = msgspec.field(name="Sequence number", default=None)
     call_stack: str | None = msgspec.field(name="Call stack", default=None)
+    called_from: str | None = msgspec.field(name="CallFrom", default=None)
     device_type: int | None = msgspec.field(name="Device Type", default=None)
     device_id: int | None = msgspec.field(name="Device Id", default=None)
     change: int | None = msgspec.field(name="Bytes", default=None)

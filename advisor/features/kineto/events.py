@@ -37,7 +37,9 @@ class Events:
     lines: Table
     """Named `file:line`."""
     functions: Table
-    """The user's Python calls, named `file:line` after the line at which the function was entered."""
+    """From stacks, named `file:line`: the user's functions at their first line, and the calls that they make."""
+    stacks_name_calls: bool
+    """Only newer torch records the line that a call came from."""
     modules: Table
     allocations: Floats
     """Rows of time, device type, device id, change, total allocated and total reserved. NaN where not given."""
@@ -104,6 +106,7 @@ class _Collector:
     functions: _Rows = field(default_factory=_Rows)
     modules: _Rows = field(default_factory=_Rows)
     allocations: list[Floats] = field(default_factory=list)
+    stacks_name_calls: bool = False
     threads: _Ids = field(default_factory=_Ids)
     devices: list[DeviceProperties] = field(default_factory=list)
     distributed: DistributedInfo = field(default_factory=DistributedInfo)
@@ -142,6 +145,10 @@ class _Collector:
 
     def _add_python(self, event: Event) -> None:
         name = event.name
+        if caller := event.args.called_from:
+            self.stacks_name_calls = True
+            if place := user_place(caller):
+                self.functions.add(place, event, self.threads[event.tid])
         if name.startswith(("<", "torch/")):
             return
         if name.startswith(_STACK_MODULE):
@@ -156,7 +163,17 @@ class _Collector:
         allocations = np.concatenate(self.allocations)
         allocations[:, 0] -= origin
         return Events(
-            operators, annotations, runtime, gpu, lines, functions, modules, allocations, self.devices, self.distributed
+            operators,
+            annotations,
+            runtime,
+            gpu,
+            lines,
+            functions,
+            self.stacks_name_calls,
+            modules,
+            allocations,
+            self.devices,
+            self.distributed,
         )
 
 

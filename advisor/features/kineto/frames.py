@@ -13,12 +13,12 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensorboardX", "hydra", "omegaconf"),
 }
 _INSTALLED = re.compile(r"(?:site|dist)-packages/|/lib/python\d|torchinductor_")
-_FRAME = re.compile(r"([^<].*?)\((\d+)\): ")
+_FRAME = re.compile(r"([^<].*?)[(:](\d+)(?:\): |$)")
 
 
 @lru_cache(maxsize=2**14)
 def user_place(stack: str) -> str | None:
-    """`file:line` of the first user frame in `file(line): function;...`, which runs from the inside out."""
+    """`file:line` of the first user frame. Frames are `file(line): function` or `file:line`, innermost first."""
     for frame in stack.split(";"):
         if match := _FRAME.match(frame):
             file = match[1].replace("\\", "/")

@@ -35,7 +35,7 @@ def _gpu_limits(events: Events, gpu: GpuProfile) -> Iterator[str]:
         )
     if (devices := len(np.unique(events.gpu.thread))) > 1:
         yield f"The process used {devices} GPUs. Figures are for the busiest."
-    if len(events.lines):
+    if len(events.lines) or (len(events.functions) and events.stacks_name_calls):
         return
     if len(events.functions):
         yield "The profiler's stacks name the function that made a call, not the line within it."
