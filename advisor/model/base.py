@@ -38,4 +38,4 @@ class Edit(Record):
     end: int
     text: str
     kind: Literal["replace", "import", "indent", "dedent"] = "replace"
-    """`indent` and `dedent` enclose lines that move in by `text`, with whatever other edits put there."""
+    """`indent` opens a block with the header `text`. `dedent` closes it, and its `text` is one level of indent."""

@@ -55,6 +55,7 @@ class MemoryTrend(Record):
     growth_bytes_per_step: float | None
     """0 where memory levels off, None where too few steps were seen."""
     steps_until_full: int | None
+    """Counted from the last sample."""
 
 
 class Profile(Record):

@@ -1,0 +1,145 @@
+"""Everything that a rule may look at. Asking for what was not recorded ends the rule as `not measured`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import TypeVar
+
+from advisor.model.base import Site
+from advisor.model.job import Job
+from advisor.model.profile import Profile
+from advisor.model.recording import Gpu, Operation, Settings, Survey
+from advisor.model.report import Cost, Environment
+from advisor.model.scouting import Plan
+from advisor.model.trace import GpuProfile, TraceProfile
+from advisor.patching.origins import Origins
+from advisor.patching.project import Project
+from advisor.patching.source import Source
+
+T = TypeVar("T")
+
+
+class NotApplicable(Exception):
+    """The script has nothing that the rule is about."""
+
+
+class NotMeasured(Exception):
+    """The rule's evidence cannot be had on this machine, or from this input."""
+
+
+@dataclass(frozen=True)
+class Probed:
+    """The records of a live check."""
+
+    job: Job
+    plan: Plan
+    survey: Survey
+    project: Project
+
+
+@dataclass(frozen=True)
+class Evidence:
+    environment: Environment
+    profile: Profile
+    probed: Probed | None = None
+    """None when there is only a trace."""
+
+    @property
+    def live(self) -> Probed:
+        return _needed(self.probed, "a trace does not show this: run `advisor check`")
+
+    @property
+    def job(self) -> Job:
+        return self.live.job
+
+    @property
+    def plan(self) -> Plan:
+        return self.live.plan
+
+    @property
+    def survey(self) -> Survey:
+        return self.live.survey
+
+    @property
+    def project(self) -> Project:
+        return self.live.project
+
+    @property
+    def entry(self) -> Source:
+        return self.project.source(self.survey.entry)
+
+    @property
+    def settings(self) -> Settings:
+        return _needed(self.survey.settings, "no model was called")
+
+    @property
+    def trace(self) -> TraceProfile:
+        return _needed(self.profile.trace, "the profiler gave no trace")
+
+    @property
+    def gpu(self) -> Gpu:
+        """The GPU that the script uses."""
+        if self.settings.gpu_available and not self.settings.gpu:
+            raise NotApplicable("the script does not use the GPU")
+        return _needed(self.settings.gpu, "needs a GPU, and this machine has none")
+
+    @property
+    def gpu_profile(self) -> GpuProfile:
+        if self.probed and self.gpu:
+            return _needed(self.trace.gpu, "the profiler saw no GPU events, so CUPTI is probably missing")
+        return _needed(self.trace.gpu, "the trace has no GPU events")
+
+    @property
+    def on_cpu(self) -> bool:
+        return all(model.device == "cpu" for model in self.survey.models) and not self.settings.gpu
+
+    @cached_property
+    def origins(self) -> Origins:
+        return Origins(self.project, self.survey, self.job.arguments)
+
+    @property
+    def step_site(self) -> Site:
+        """The loop over steps, or the place that starts it in a library."""
+        stacks = [call.stack for call in self.survey.backwards] + [call.stack for call in self.survey.forwards]
+        fallback = next((stack[-1] for stack in stacks if stack), Site(file=self.survey.entry, line=1))
+        return self.plan.loops[self.plan.step].site or fallback
+
+    @property
+    def step_ms(self) -> float:
+        if self.probed:
+            return 1000 * self.plan.step_seconds
+        return _needed(self.trace.step_ms or self.trace.window_ms, "the trace is empty")
+
+    def source(self, site: Site) -> Source:
+        return self.project.source(site.file)
+
+    def ran(self, file: str, lines: Iterable[int]) -> bool:
+        return not set(lines).isdisjoint(self.survey.executed.get(file, ()))
+
+    def cost(self, share: float, is_bound: bool = False) -> Cost:
+        return Cost(share=share, ms_per_step=share * self.step_ms, is_bound=is_bound)
+
+    def phase_share(self, phase: str) -> float:
+        """The share of a step in `data`, `forward`, `backward` or `update`."""
+        return fmean(step.phases[phase] for step in self.plan.steady) / self.plan.step_seconds
+
+    def line_share(self, file: str, lines: Iterable[int]) -> float:
+        """The share of a step spent on some lines, with all that they call."""
+        wanted, total = set(lines), sum(line.own_seconds for line in self.survey.lines)
+        spent = sum(line.seconds for line in self.survey.lines if line.file == file and line.line in wanted)
+        return min(1.0, spent / total) if total else 0.0
+
+    def operator_share(self, *parts: str) -> float:
+        """The share of operator time in operators whose name holds one of `parts`."""
+        return sum(op.share for op in self.trace.operators if any(part in op.name.lower() for part in parts))
+
+    def operations_on(self, file: str, lines: Iterable[int]) -> list[Operation]:
+        wanted = set(lines)
+        return [op for op in self.survey.operations if op.site.file == file and op.site.line in wanted]
+
+
+def _needed(value: T | None, reason: str) -> T:
+    if value is None:
+        raise NotMeasured(reason)
+    return value

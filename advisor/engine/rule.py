@@ -1,0 +1,69 @@
+"""What a rule is, and what it returns."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from advisor.engine.evidence import Evidence
+from advisor.model.base import Edit, Effect, Site
+from advisor.model.recording import Observed
+from advisor.model.report import Cost
+
+
+@dataclass(frozen=True)
+class Fix:
+    title: str
+    effect: Effect
+    """The most that it may move the result. The gate rejects a fix that moves it further."""
+    edits: list[Edit]
+    options: dict[str, str] = field(default_factory=dict)
+    """Options of the script to change on the command line."""
+    took_effect: Callable[[Observed], bool] | None = None
+    """Looks at a run of the patched script. Without it, the gate only checks that the new lines ran."""
+    caveat: str | None = None
+    frees_memory: bool = False
+    """Worth keeping at equal speed, provided that `took_effect` shows the leak gone."""
+    touches_output: bool = False
+    """Has the gate compare what the script prints."""
+    changes_batches: bool = False
+    """An epoch gets another number of steps, so only whole epochs can be compared."""
+    workers: int = 0
+    """Loader workers after the fix. Timing must cover whole rounds of them."""
+    start_seconds: float = 0
+    """What it is expected to add to each start, for planning the budget."""
+    steadies_timing: bool = False
+    """Tried first, because later trials are then measured more finely."""
+    replaces: tuple[str, ...] = ()
+    """Rules whose fixes are pointless or unsafe together with this one."""
+    unmeasurable: str | None = None
+    """Why this machine cannot try it. It is then shown, and not recommended."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    site: Site | None
+    title: str
+    evidence: list[str]
+    cost: Cost
+    fix: Callable[[], Fix | Sequence[Fix]] | None = None
+    """Writes the patch, or raises `Declined`. Several fixes are alternatives, likeliest first, and the best is kept."""
+    advice: str | None = None
+    expected_gain: float | None = None
+    """The share of time that the fix might save, which orders the trials. By default, the cost's share."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    id: str
+    title: str
+    documentation: str
+    inspect: Callable[[Evidence], Iterable[Problem]]
+
+    @property
+    def why(self) -> str:
+        return " ".join(self.documentation.partition("\n\n")[0].split())
+
+
+def rule(id: str, title: str) -> Callable[[Callable[[Evidence], Iterable[Problem]]], Rule]:
+    """Make a rule of a function. Its docstring is the rule's page, and opens with why the fault costs."""
+    return lambda function: Rule(id, title, inspect.getdoc(function) or "", function)

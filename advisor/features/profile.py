@@ -1,0 +1,100 @@
+"""Sums the recordings up into the profile and the summary that a report shows."""
+
+from statistics import fmean
+
+from advisor.features.memory import trend
+from advisor.model.profile import LineTime, MemoryTrend, ModelSummary, ModuleTime, Phases, Profile
+from advisor.model.recording import Survey
+from advisor.model.report import Summary
+from advisor.model.scouting import Plan, Scouting
+from advisor.model.trace import TraceProfile
+
+MOST_LINES = 40
+MOST_STEP_SAMPLES = 300
+
+
+def profile_of(
+    plan: Plan,
+    scouting: Scouting,
+    survey: Survey,
+    modules: list[ModuleTime],
+    trace: TraceProfile | None,
+    texts: dict[str, list[str]],
+    memory_bytes: int | None,
+) -> Profile:
+    return Profile(
+        phases=phases_of(plan, batch_share(survey)),
+        lines=_lines(plan, survey, texts),
+        modules=modules,
+        models=[ModelSummary.model_validate(model.model_dump() | {"name": model.name}) for model in survey.models],
+        memory=_memory(plan, scouting, survey, memory_bytes),
+        trace=trace,
+    )
+
+
+def phases_of(plan: Plan, batch_function_share: float = 0) -> Phases:
+    ms = {name: 1000 * fmean(step.phases[name] for step in plan.steady) for name in plan.steady[0].phases}
+    other = max(0.0, 1000 * plan.step_seconds - sum(ms.values()))
+    in_batch_function = 0 if ms["data"] > 10 * plan.step_seconds else 1000 * plan.step_seconds * batch_function_share
+    moved = min(other, in_batch_function)
+    return Phases(
+        data_ms=ms["data"] + moved,
+        forward_ms=ms["forward"],
+        backward_ms=ms["backward"],
+        optimizer_ms=ms["update"],
+        other_ms=other - moved,
+    )
+
+
+def batch_share(survey: Survey) -> float:
+    """The share of a step in the user's own functions that make batches, where no loader does."""
+    if any(loader.in_step for loader in survey.loaders):
+        return 0.0
+    wanted = {(site.file, site.line) for site in survey.batch_lines}
+    total = sum(line.own_seconds for line in survey.lines)
+    return sum(line.seconds for line in survey.lines if (line.file, line.line) in wanted) / total if total else 0.0
+
+
+def summary_of(plan: Plan, scouting: Scouting, profile: Profile) -> Summary:
+    step_ms, host = 1000 * plan.step_seconds, profile.memory[0]
+    return Summary(
+        steps=len(scouting.loops[plan.step].iterations),
+        step_ms=step_ms,
+        loader_wait_share=min(1.0, profile.phases.data_ms / step_ms) if profile.phases else None,
+        gpu_busy_share=profile.trace.gpu_busy_share if profile.trace else None,
+        peak_memory_bytes=host.peak_bytes or None,
+        peak_gpu_memory_bytes=scouting.peak_device_bytes,
+        step_kind=plan.kind,
+        steps_per_epoch=plan.steps_per_epoch,
+        epochs=plan.epochs,
+        step_samples_ms=[1000 * step.seconds for step in plan.steady[:MOST_STEP_SAMPLES]],
+    )
+
+
+def _lines(plan: Plan, survey: Survey, texts: dict[str, list[str]]) -> list[LineTime]:
+    """Shares come from the traced steps, and are scaled to the step time of the run that was not traced."""
+    total = sum(line.own_seconds for line in survey.lines)
+    costliest = sorted(survey.lines, key=lambda line: -line.own_seconds)[:MOST_LINES]
+    return [
+        LineTime(
+            file=line.file,
+            line=line.line,
+            code="".join(texts.get(line.file, [])[line.line - 1 : line.line]).strip()[:200],
+            hits=line.hits / survey.timed_steps,
+            ms=1000 * plan.step_seconds * line.own_seconds / total,
+            share=line.own_seconds / total,
+        )
+        for line in costliest
+        if total and survey.timed_steps
+    ]
+
+
+def _memory(plan: Plan, scouting: Scouting, survey: Survey, memory_bytes: int | None) -> list[MemoryTrend]:
+    steps = scouting.loops[plan.step].iterations
+    trends = [trend("host", [step.host_bytes for step in steps], scouting.peak_bytes, memory_bytes)]
+    on_device = [step.device_bytes for step in steps if step.device_bytes is not None]
+    gpu = survey.settings.gpu if survey.settings else None
+    if on_device and gpu:
+        name = next((model.device for model in survey.models if model.device.startswith("cuda")), "cuda:0")
+        trends.append(trend(name, on_device, scouting.peak_device_bytes or 0, gpu.bytes))
+    return trends

@@ -1,0 +1,70 @@
+"""How far each loop runs in the runs that follow the scout."""
+
+import math
+from typing import Any
+
+from advisor.model.scouting import LoopPlan, Plan
+
+SLOW_STEP_SECONDS = 0.4
+BRIEF_LOOP_SECONDS = 0.05
+OTHER_ITERATIONS = 4
+
+
+def survey_settings(plan: Plan) -> dict[str, Any]:
+    """Steps for watching graphs, then steps for timing lines, then the start of a second epoch."""
+    watched = max(4, 2 * plan.cycle)
+    timed = plan.cycle * (1 if _is_slow(plan) or plan.cycle > 2 else 3)
+    if plan.job_steps and plan.job_steps < watched + timed:
+        watched = max(plan.job_steps - timed, plan.job_steps // 2)
+    first = watched + timed
+    per_pass = 4 if _is_slow(plan) and plan.epoch and plan.cycle == 1 else first
+    return _stepping(plan, per_pass, first + 1) | {"timed_steps": (watched, first)}
+
+
+def profile_settings(plan: Plan) -> dict[str, Any]:
+    wait = max(1 if _is_slow(plan) else 2, plan.cycle)
+    active = plan.cycle * (1 if plan.cycle > 2 else 2 if _is_slow(plan) else 3)
+    return _stepping(plan, wait + active, wait + active) | {"timed_steps": (wait, wait + active)}
+
+
+def gate_settings(plan: Plan) -> dict[str, Any]:
+    anchored = plan.cycle * (1 if plan.cycle > 2 else 2 if _is_slow(plan) else 3)
+    in_all = anchored + max(plan.cycle, 2 if _is_slow(plan) else 7)
+    per_pass = plan.cycle * math.ceil(in_all / 2 / plan.cycle) if plan.epoch and plan.epochs != 1 else in_all
+    return _stepping(plan, per_pass, in_all) | {"anchored_steps": anchored}
+
+
+def library_event(plan: Plan) -> str:
+    return "update" if plan.kind == "optimizer" else "backward"
+
+
+def _is_slow(plan: Plan) -> bool:
+    return plan.step_seconds > SLOW_STEP_SECONDS
+
+
+def _stepping(plan: Plan, per_pass: int, in_all: int) -> dict[str, Any]:
+    step = plan.loops[plan.step]
+    actual = min(per_pass, step.length or per_pass)
+    epochs = max(2, math.ceil(in_all / actual)) if step.length else max(2, in_all // 4)
+    limits = {"step": per_pass, "epoch": None if plan.idle_steps else epochs, "outer": 1}
+    # A loop that must stay whole is still worth running through, if that is quick.
+    whole_epochs = 2 * (step.length or 0) if not step.may_cut and (step.length or 0) * step.seconds < 2 else 0
+    can_finish = all(loop.may_cut for loop in plan.loops.values() if loop.role in ("step", "epoch"))
+    return {
+        "step": plan.step,
+        "epoch": plan.epoch,
+        "idle_steps": plan.idle_steps,
+        "library_event": library_event(plan),
+        "most_steps": max(whole_epochs, (4 if can_finish and step.site else 1) * max(in_all, actual * epochs)),
+        "loops": {
+            key: limits.get(loop.role, _other_limit(loop)) if loop.may_cut and loop.site else None
+            for key, loop in plan.loops.items()
+        },
+    }
+
+
+def _other_limit(loop: LoopPlan) -> int | None:
+    if loop.role == "inner":
+        return OTHER_ITERATIONS if loop.was_cut else None
+    brief = loop.length and loop.length * loop.seconds < BRIEF_LOOP_SECONDS and loop.length < 100
+    return None if brief else OTHER_ITERATIONS

@@ -1,0 +1,152 @@
+"""Works out which loop is the step, which is the epoch, and after how many steps the work repeats."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean, median
+from typing import Literal
+
+from advisor.model.scouting import LIBRARY_LOOP, Iteration, Loop, LoopPlan, Plan, Scouting, WorkPath
+
+WARM_UP_STEPS = 2
+
+
+def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
+    """None if no step was seen. `whole` are the loops that the script cannot do without any iteration of."""
+    loops = {key: loop for key, loop in scouting.loops.items() if loop.iterations}
+    kind = next((kind for kind in ("update", "backward") if any(getattr(p, kind) for p in scouting.paths)), "forward")
+    paths = [path for path in scouting.paths if getattr(path, kind)]
+    nest = _step_nest(paths, kind, loops, scouting.ended == "crashed")
+    if not nest:
+        return None
+    step, epoch = nest[-1], _epoch_loop(nest, scouting.paths, loops)
+    trained = _from_first_training(loops[step].iterations)
+    cycle = _cycle([iteration.work for iteration in trained])
+    steady = _steady(trained, cycle)
+    plans = {
+        key: _plan_loop(loop, role, steady if key == step else None, key not in whole, key in scouting.cut)
+        for key, loop in loops.items()
+        if (role := _role(key, nest, epoch, scouting.paths))
+    }
+    idle = loops[step].idle if kind != "forward" and loops[step].idle >= cycle else 0
+    regular = bool(epoch and plans[step].length and plans[epoch].length != 1 and not idle and plans[step].may_cut)
+    return Plan(
+        kind="optimizer" if kind == "update" else "manual update" if kind == "backward" else "inference",
+        step=step,
+        epoch=epoch,
+        regular_epochs=regular,
+        cycle=cycle,
+        idle_steps=idle,
+        slows_down=_slows_down(steady),
+        loops=plans,
+        steady=steady,
+        epoch_seconds=_epoch_seconds(loops, plans, epoch) if regular and epoch else None,
+        setup_seconds=scouting.setup_seconds,
+    )
+
+
+def _step_nest(paths: list[WorkPath], kind: str, loops: dict[str, Loop], crashed: bool) -> list[str]:
+    """The loops around a step, outermost first."""
+    counts: dict[tuple[str, ...], int] = {}
+    for path in paths:
+        nest = tuple(key for key in path.loops if key in loops)
+        counts[nest] = counts.get(nest, 0) + getattr(path, kind)
+    busiest = max(counts, key=lambda nest: counts[nest], default=())
+    # A WGAN updates its critic in a loop within the step that updates its generator.
+    around = [busiest[:depth] for depth in range(1, len(busiest)) if busiest[:depth] in counts]
+    nest = around[-1] if around and kind != "forward" else busiest
+    per_iteration = counts.get(nest, 0) / max(len(loops[nest[-1]].iterations), 1) if nest else float("inf")
+    if per_iteration > 50 and LIBRARY_LOOP in loops:  # `for seed in seeds: trainer.fit()`
+        return [LIBRARY_LOOP]
+    return list(nest) if nest and (crashed or len(loops[nest[-1]].iterations) > 1) else []
+
+
+def _epoch_loop(nest: list[str], paths: list[WorkPath], loops: dict[str, Loop]) -> str | None:
+    """The outermost loop with other work in it, such as rollouts, else the nearest whose iterations are alike."""
+    for outer, inner in pairwise(nest):
+        if _length(loops[outer]) != 1 and any(outer in path.loops and inner not in path.loops for path in paths):
+            return outer
+    alike = (key for key in reversed(nest[:-1]) if len({bool(i.work.backwards) for i in loops[key].iterations}) == 1)
+    return next(alike, nest[-2] if len(nest) > 1 else None)
+
+
+def _role(
+    key: str, nest: list[str], epoch: str | None, paths: list[WorkPath]
+) -> Literal["outer", "epoch", "step", "beside", "inner"] | None:
+    if key in (nest[-1], epoch):
+        return "step" if key == nest[-1] else "epoch"
+    if key == LIBRARY_LOOP:
+        return None
+    if epoch and key in nest[: nest.index(epoch)]:
+        return "outer"
+    within_steps = any(nest[-1] in path.loops[: path.loops.index(key)] for path in paths if key in path.loops)
+    return "inner" if within_steps else "beside"
+
+
+def _plan_loop(
+    loop: Loop,
+    role: Literal["outer", "epoch", "step", "beside", "inner"],
+    steady: list[Iteration] | None,
+    may_cut: bool,
+    was_cut: bool,
+) -> LoopPlan:
+    iterations = steady or _steady(loop.iterations, 1)
+    return LoopPlan(
+        site=loop.site,
+        role=role,
+        seconds=fmean(iteration.seconds for iteration in iterations),
+        data_seconds=fmean(iteration.phases["data"] for iteration in iterations),
+        length=_length(loop),
+        may_cut=may_cut,
+        was_cut=was_cut,
+    )
+
+
+def _length(loop: Loop) -> int | None:
+    lengths = {each.length for each in loop.passes if each.whole} or {each.length for each in loop.passes}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _from_first_training(iterations: list[Iteration]) -> list[Iteration]:
+    first = next((index for index, iteration in enumerate(iterations) if iteration.work.backwards), 0)
+    return iterations[first:]
+
+
+def _cycle(work: Sequence[tuple[int, int, int]]) -> int:
+    """The shortest period that nearly all steps follow. Forwards are left out: sampling and logging add stray ones."""
+    pattern = [(bool(backwards), updates) for _, backwards, updates in work]
+    for period in range(1, len(pattern) // 2 + 1):
+        pairs = [(a, b) for a, b in zip(pattern, pattern[period:], strict=False) if any(a) or any(b)]
+        updating = [(a, b) for a, b in pairs if a != min(pattern) or b != min(pattern)] or pairs
+        if sum(a == b for a, b in updating) >= 0.75 * len(updating) or _is_uniform(pattern):
+            return period
+    return 1
+
+
+def _is_uniform(pattern: Sequence[tuple[bool, int]]) -> bool:
+    return len(set(pattern[1:])) == 1
+
+
+def _steady(iterations: list[Iteration], cycle: int) -> list[Iteration]:
+    """Whole cycles, without warm-up, and without the first step of each pass if passes are long."""
+    warm = iterations[min(WARM_UP_STEPS, len(iterations) // 3) :]
+    later = [iteration for iteration in warm if iteration.index]
+    chosen = later if cycle == 1 and len(later) > 0.6 * len(warm) else warm
+    return chosen[len(chosen) % cycle :] or iterations
+
+
+def _slows_down(steady: list[Iteration]) -> bool:
+    ordered = [iteration.seconds for iteration in sorted(steady, key=lambda iteration: iteration.index)]
+    third = len(ordered) // 3
+    return third >= 3 and median(ordered[-third:]) > 1.7 * median(ordered[:third])
+
+
+def _epoch_seconds(loops: dict[str, Loop], plans: dict[str, LoopPlan], epoch: str) -> float:
+    """A full epoch: what the scout timed, plus the iterations that it skipped."""
+    rounds = loops[epoch].iterations
+    skipped = sum(
+        plans[key].seconds * max(0, (each.length or 0) - each.done)
+        for key in plans
+        if plans[key].role in ("step", "beside")
+        for each in loops[key].passes
+    )
+    return fmean(iteration.seconds for iteration in rounds) + skipped / len(rounds)

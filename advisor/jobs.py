@@ -1,0 +1,32 @@
+"""From what the user typed to a job, with the errors that need no run to find."""
+
+import ast
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from advisor.model.base import AdvisorError
+from advisor.model.job import Job
+from advisor.patching.project import LARGEST_FILE_BYTES
+
+
+def job_for(target: str, arguments: Sequence[str], is_module: bool = False, ranks: int = 1) -> Job:
+    cwd = root = Path.cwd().resolve()
+    if not is_module:
+        script = _checked_script(Path(target))
+        root = cwd if script.is_relative_to(cwd) and cwd.parent != cwd else script.parent
+    launcher = (f"--nproc-per-node={ranks}",) if ranks > 1 else ()
+    return Job(target, tuple(arguments), cwd, root, is_module, launcher, ranks)
+
+
+def _checked_script(path: Path) -> Path:
+    try:
+        if path.stat().st_size > LARGEST_FILE_BYTES:
+            raise AdvisorError(f"{path} is larger than {LARGEST_FILE_BYTES // 10**6} MB. Is it a Python script?")
+        ast.parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise AdvisorError(f"Cannot read {path}: {error.strerror}. Give the path of a Python script.") from error
+    except (SyntaxError, ValueError) as error:
+        message = "".join(traceback.format_exception_only(error)).rstrip()
+        raise AdvisorError(f"{path} has a syntax error:\n\n{message}\n\nMend that, then check again.") from error
+    return path.resolve()

@@ -1,0 +1,1 @@
+"""Starts, isolates, pauses and ends runs of the user's script."""

@@ -1,0 +1,194 @@
+"""One live run, seen from outside: wait for it, pause it, read its recording, end it."""
+
+import contextlib
+import json
+import select
+import signal
+import socket
+import time
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+import psutil
+
+from advisor.model.base import AdvisorError
+from advisor.model.scouting import Outcome
+from advisor.probe.isolation import UNAVAILABLE
+from advisor.probe.server import remove_tree
+
+Recording = TypeVar("Recording", bound=Outcome)
+
+POLL_SECONDS = 0.25
+TAIL_SECONDS = 6
+OUTPUT_LIMIT = 200_000
+
+
+class RunFailed(AdvisorError):
+    """The script hung, was killed, or ended without a word."""
+
+
+class TierUnavailable(AdvisorError):
+    pass
+
+
+class OutOfTime(Exception):
+    """The budget ended while a run was under way."""
+
+
+class Run:
+    def __init__(self, folder: Path, token: str, ranks: int, timeout: float, deadline: float | None) -> None:
+        self.folder, self.token, self.ranks = folder, token, ranks
+        self.timeout, self.deadline = timeout, deadline
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.port: int = self.listener.getsockname()[1]
+        self.worker_bytes = 0
+        """The most private memory seen in the script's own children."""
+        self._buffers: dict[socket.socket, bytes] = {}
+        self._keeper: socket.socket | None = None
+        self._keeper_process: psutil.Process | None = None
+        self._scripts: dict[socket.socket, int] = {}
+        self._states: dict[socket.socket, str] = {}
+        self._stopped: list[psutil.Process] = []
+        self._heard = self._sampled = time.monotonic()
+        self._in_tail = self._failed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end()
+        remove_tree(str(self.folder))
+
+    def wait(self) -> Literal["paused", "done"]:
+        """Until every rank has paused or the run is over."""
+        self._heard = time.monotonic()
+        while len(self._states) < self.ranks and not self._failed:
+            if self.deadline is not None and time.monotonic() > self.deadline:
+                raise OutOfTime
+            quiet = time.monotonic() - self._heard
+            if self._in_tail and quiet > min(TAIL_SECONDS, self.timeout):
+                return "done"
+            if quiet > self.timeout:
+                raise RunFailed(
+                    f"The script hangs: no step was seen for {self.timeout:g} s. If its set-up or one step really "
+                    f"takes that long, raise --timeout.{self._last_words()}"
+                )
+            self._receive()
+        return "paused" if set(self._states.values()) == {"paused"} and not self._failed else "done"
+
+    def pause(self) -> None:
+        """Stop every descendant: idle threads spin, and loader workers would prefetch for free."""
+        self._stopped = self._descendants()
+        for process in self._stopped:
+            with contextlib.suppress(psutil.Error):
+                process.suspend()
+        self._sample_memory()
+
+    def resume(self) -> None:
+        for process in self._stopped:
+            with contextlib.suppress(psutil.Error):
+                process.resume()
+        self._stopped = []
+        self._states.clear()
+        for connection in self._scripts:
+            with contextlib.suppress(OSError):
+                connection.sendall(b".")
+
+    def recordings(self, kind: type[Recording]) -> list[Recording]:
+        """One for each rank that left one, a crashed rank first."""
+        paths = sorted(self.folder.glob("result*.json"))
+        found = [kind.model_validate_json(path.read_bytes()) for path in paths]
+        if not found:
+            raise RunFailed(f"The run left no recording.{self._last_words()}")
+        return sorted(found, key=lambda recording: (recording.ended != "crashed", recording.rank))
+
+    def output(self, stream: Literal["stdout", "stderr"]) -> str:
+        with contextlib.suppress(FileNotFoundError), (self.folder / stream).open("rb") as file:
+            file.seek(max(0, file.seek(0, 2) - OUTPUT_LIMIT))
+            return file.read().decode(errors="replace")
+        return ""
+
+    def end(self) -> None:
+        """Have the keeper end every descendant, and wait until it has."""
+        self.listener.close()
+        for process in self._descendants():  # where there is no subreaper, only we can find them
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        if self._keeper:
+            with contextlib.suppress(OSError):
+                self._keeper.shutdown(socket.SHUT_WR)
+                self._keeper.settimeout(10)
+                while self._keeper.recv(4096):
+                    pass
+        for connection in self._buffers:
+            connection.close()
+        self._keeper = self._keeper_process = None
+
+    def _descendants(self) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            return self._keeper_process.children(recursive=True) if self._keeper_process else []
+        return []
+
+    def _sample_memory(self) -> None:
+        if time.monotonic() - self._sampled < 2 * POLL_SECONDS:
+            return
+        total = 0
+        for process in self._stopped or self._descendants():
+            if process.pid not in self._scripts.values():
+                with contextlib.suppress(psutil.Error):
+                    total += process.memory_full_info().uss
+        self.worker_bytes, self._sampled = max(self.worker_bytes, total), time.monotonic()
+
+    def _receive(self) -> None:
+        ready = select.select([self.listener, *self._buffers], [], [], POLL_SECONDS)[0]
+        if not ready:
+            self._sample_memory()
+        for connection in sorted(ready, key=lambda connection: connection is self._keeper):
+            if connection is self.listener:
+                accepted = self.listener.accept()[0]
+                accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._buffers[accepted] = b""
+                continue
+            try:
+                data = connection.recv(65536)
+            except OSError:
+                data = b""
+            *lines, self._buffers[connection] = (self._buffers[connection] + data).split(b"\n")
+            known = connection is self._keeper or connection in self._scripts
+            if not data or (lines and not known and self.token.encode() not in lines[0]):
+                del self._buffers[connection]
+                connection.close()
+                if connection is self._keeper:
+                    raise RunFailed("The process that watches the script was killed.")
+                continue
+            for line in lines:
+                self._handle(connection, json.loads(line))
+
+    def _handle(self, connection: socket.socket, message: dict[str, Any]) -> None:
+        self._heard, self._in_tail = time.monotonic(), message["kind"] == "idle"
+        if message["kind"] == "hello" and message["role"] == "keeper":
+            self._keeper, self._keeper_process = connection, psutil.Process(message["pid"])
+        elif message["kind"] == "hello":
+            self._scripts[connection] = message["pid"]
+        elif message["kind"] in ("paused", "done"):
+            self._states[connection] = message["kind"]
+            self._failed |= bool(message.get("failed"))
+        elif message["kind"] == "exit" and not self._failed:
+            raise self._unexpected_exit(message["code"])
+
+    def _unexpected_exit(self, code: int) -> AdvisorError:
+        if code == UNAVAILABLE and not self._scripts:
+            return TierUnavailable(self.output("stderr").strip())
+        if code >= 0:
+            return RunFailed(f"The script's process ended abruptly with status {code}.{self._last_words()}")
+        name = signal.Signals(-code).name
+        hint = (
+            "That usually means it ran out of memory: try a smaller batch, or free some memory."
+            if name == "SIGKILL"
+            else "Run it with `python -X faulthandler` to see where."
+        )
+        return RunFailed(f"The script was killed by {name}. {hint}{self._last_words()}")
+
+    def _last_words(self) -> str:
+        lines = (self.output("stderr") or self.output("stdout")).strip().splitlines()[-12:]
+        return "\nIts last output:\n" + "\n".join(f"  {line[:300]}" for line in lines) if lines else ""

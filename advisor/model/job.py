@@ -1,0 +1,45 @@
+"""What is run."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+Tier = Literal["overlay", "landlock", "mirror"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A script or module with its arguments, and optionally patched sources to run in place of the real ones."""
+
+    target: str
+    arguments: tuple[str, ...]
+    cwd: Path
+    root: Path
+    is_module: bool = False
+    launcher: tuple[str, ...] = ()
+    """Options for torchrun. Empty for a single process."""
+    ranks: int = 1
+    files: dict[str, bytes] = field(default_factory=dict)
+    preview: bool = False
+
+    @property
+    def command(self) -> list[str]:
+        return [*["-m"] * self.is_module, self.target, *self.arguments]
+
+    def patched(self, files: dict[str, bytes], options: dict[str, str]) -> "Job":
+        return replace(self, files=files, arguments=with_options(self.arguments, options))
+
+
+def with_options(arguments: tuple[str, ...], options: dict[str, str]) -> tuple[str, ...]:
+    """Give each option its new value, as `--name value`, `--name=value` or Hydra's `name=value`."""
+    words = list(arguments)
+    for flag, value in options.items():
+        spaced = [index + 1 for index, word in enumerate(words[:-1]) if word == flag]
+        joined = [index for index, word in enumerate(words) if word.startswith(f"{flag}=")]
+        for index in spaced:
+            words[index] = value
+        for index in joined:
+            words[index] = f"{flag}={value}"
+        if not spaced and not joined:
+            words += [flag, value] if flag.startswith("-") else [f"{flag}={value}"]
+    return tuple(words)

@@ -1,0 +1,304 @@
+"""What the survey and the gate record. A `stack` lists the user's frames, innermost first."""
+
+from typing import Literal
+
+from advisor.model.base import Record, Site
+from advisor.model.device import LowPrecision, Preview
+from advisor.model.profile import ModuleTime
+from advisor.model.scouting import Outcome
+
+
+class Stage(Record):
+    """One transform of a dataset's pipeline, per sample."""
+
+    name: str
+    seconds: float
+    deterministic: bool
+    in_place: bool
+    bytes: int | None = None
+
+
+class Fetch(Record):
+    """What fetching one sample takes."""
+
+    length: int
+    seconds: float
+    cpu_seconds: float
+    deterministic: bool
+    changes: list[str]
+    """Parts of the dataset that fetching changed."""
+    stages: list[Stage]
+    collate_seconds: float | None = None
+    bytes: int | None = None
+    layout: Literal["tensor", "list", "dict"] | None = None
+    """How a batch holds its tensors, if it holds nothing else."""
+
+
+class Dataset(Record):
+    """Parts are named by the expression that reaches them, such as `.transform.rng`, or `:name` for a global."""
+
+    generators: dict[str, Literal["python", "numpy", "numpy-legacy", "torch"]]
+    handles: list[str]
+    on_device: bool
+    held: list[str]
+    types: list[str]
+    picklable: bool
+    changed_between_passes: list[str] = []
+    fetch: Fetch | None = None
+
+
+class LoaderPass(Record):
+    """The digests of the batches that were run, and what the sampler would give in all."""
+
+    batches: list[str]
+    samples: int | None = None
+    distinct: int | None = None
+    in_order: bool | None = None
+
+
+class Loader(Record):
+    stack: list[Site]
+    type: str
+    dataset_type: str
+    built: int
+    batches: int
+    workers: int
+    persistent: bool
+    pin_memory: bool
+    prefetch_factor: int | None
+    batch_size: int | None
+    default_collate: bool
+    has_worker_init: bool
+    is_stream: bool
+    in_step: bool = False
+    passes: int = 0
+    loop: str | None = None
+    fetched_at: Site | None = None
+    start_seconds: float | None = None
+    batch_bytes: int | None = None
+    dataset: Dataset | None = None
+    recorded: list[LoaderPass] = []
+
+
+class Optimizer(Record):
+    stack: list[Site]
+    type: str
+    accepts: list[str]
+    steps: int
+    state_loaded: bool = False
+    fused: bool | None = None
+    foreach: bool | None = None
+    device: str | None = None
+    tensors: int = 0
+    dense_floats: bool = False
+    contiguous: bool = True
+
+
+class Binding(Record):
+    """The expression that names a model in one frame, at the moment of its first call."""
+
+    site: Site
+    name: str
+    scope: Literal["local", "global"]
+
+
+class Model(Record):
+    """A module with parameters that was called from outside any other module."""
+
+    type: str
+    names: list[Binding]
+    """Innermost frame first."""
+    parameters: int
+    trainable_parameters: int
+    size_bytes: int
+    device: str
+    dtype: str
+    layers: list[str]
+    channels_last: bool
+    highest_rank: int
+    compiled: bool
+    autocast: str | None = None
+    input_shapes: list[list[int]] = []
+    unoptimized: list[str]
+    """Parameters that got gradients and belong to no optimizer."""
+    keys: list[str]
+    ddp: dict[str, bool | None] | None
+
+    @property
+    def name(self) -> str:
+        return self.names[-1].name if self.names else self.type.rpartition(".")[2]
+
+
+class Option(Record):
+    """An argparse option."""
+
+    name: str
+    flags: list[str]
+    site: Site
+    given: str | None = None
+
+
+class Gpu(Record):
+    name: str
+    capability: tuple[int, int]
+    bytes: int
+
+
+class Settings(Record):
+    """torch's switches at the first backward pass, or the first forward pass in inference."""
+
+    torch: str
+    threads: int
+    anomaly: bool
+    cudnn_enabled: bool
+    cudnn_benchmark: bool
+    deterministic: bool
+    tf32: bool
+    launch_blocking: bool
+    validates_distributions: bool
+    start_method: str
+    cpu_bf16: bool
+    gpu_available: bool
+    gpu: Gpu | None
+    """The GPU in use."""
+    rocm: bool
+    world_size: int
+    backend: str | None
+
+
+class Forward(Record):
+    """The calls of one model from one place."""
+
+    stack: list[Site]
+    model: int
+    calls: int
+    in_step: bool
+    training: bool
+    graphs: int
+    """Calls that were seen to build a graph. Of these, `used` were reached by a backward pass."""
+    used: int
+    applied: int = 0
+    """Used calls whose gradients an optimizer applied. For `discarded` they were zeroed first."""
+    discarded: int = 0
+    input_needs_grad: bool = False
+    saved_bytes: int = 0
+
+
+class Backward(Record):
+    stack: list[Site]
+    calls: int
+    retain_graph: bool
+    create_graph: bool
+    nodes: list[int]
+    shares_graph: bool = False
+    """Whether it goes through nodes that an earlier backward pass of the same step could reach."""
+
+
+class Variable(Record):
+    """A value that holds a graph from one iteration of a loop into the next."""
+
+    loop: Site
+    name: str
+    form: str
+    """Such as `tensor`, `tuple of tensor`, `list of tuple of tensor` or `other`."""
+    nodes: list[int]
+    """The size of its graph, iteration by iteration."""
+    saved_bytes: int
+    backpropagated: bool = False
+    carried_into: Site | None = None
+    """The backward pass that goes through it into a step that was already differentiated."""
+
+
+class TensorInfo(Record):
+    shape: list[int]
+    dtype: str
+    device: str
+    requires_grad: bool
+
+
+class Operation(Record):
+    """A torch call or operator written in the user's code. Tensors and numbers are those of its first call."""
+
+    site: Site
+    name: str
+    calls: int
+    calls_in_steps: int
+    inputs: list[TensorInfo]
+    output: TensorInfo | None
+    numbers: list[float]
+    causal_mask: bool | None = None
+    """For `masked_fill` and `where`: whether every mask was true exactly above the diagonal."""
+
+
+class TimedLine(Record):
+    """Totals over the timed steps. `seconds` includes the user's functions that the line calls."""
+
+    file: str
+    line: int
+    hits: int
+    own_seconds: float
+    seconds: float
+
+
+class Observed(Outcome):
+    """What both kinds of run record, so that a fix can check that it took effect."""
+
+    steps: int
+    settings: Settings | None
+    loaders: list[Loader]
+    optimizers: list[Optimizer]
+    models: list[Model]
+    options: list[Option]
+    configs: list[str]
+    sources: list[str]
+    checkpoints: list[list[str]]
+    forwards: list[Forward]
+    backwards: list[Backward]
+    variables: list[Variable]
+    executed: dict[str, list[int]]
+
+
+class Survey(Observed):
+    entry: str
+    """The file that runs as `__main__`."""
+    setup_seconds: float
+    preview: Preview | None
+    low_precision: LowPrecision
+    timed_steps: int
+    own_profiler_steps: int
+    lines: list[TimedLine]
+    lines_between_steps: list[TimedLine]
+    """Validation, saving and logging, slowed by the survey's own hooks."""
+    batch_lines: list[Site]
+    operations: list[Operation]
+    """From the steps that were not timed, and from between steps."""
+
+
+class Profiling(Outcome):
+    modules: list[ModuleTime]
+
+
+class Sketch(Record):
+    """A tensor's norm, None if it is not finite, and some of its values."""
+
+    norm: float | None
+    values: list[float]
+
+
+class Computed(Record):
+    """One step. Gradients and updates, by parameter, are there for anchored steps only."""
+
+    inputs: list[str]
+    outputs: list[Sketch]
+    losses: list[float | None]
+    random_state: str | None = None
+    autocast: bool = False
+    weights: str | None = None
+    gradients: list[Sketch | None] = []
+    updates: list[Sketch | None] = []
+
+
+class GateRun(Observed):
+    computed: list[Computed]
+    outside_steps: Computed
+    printed: str = ""

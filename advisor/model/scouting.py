@@ -1,0 +1,131 @@
+"""What the first run saw of the script's loops, and the plan that later runs follow."""
+
+from typing import Literal, NamedTuple
+
+from advisor.model.base import Record, Site
+
+LIBRARY_LOOP = "library"
+"""The key of a loop in installed code, of which only the updates are seen."""
+
+
+class Outcome(Record):
+    """How a run ended. `stopped` means that the probe had seen enough."""
+
+    ended: Literal["completed", "stopped", "crashed"]
+    error: str | None = None
+    cut: list[str] = []
+    """The loops that were ended early, in order."""
+    rank: int = 0
+
+
+class WorkCount(NamedTuple):
+    forwards: int
+    backwards: int
+    updates: int
+
+
+class Iteration(Record):
+    index: int
+    seconds: float
+    work: WorkCount
+    phases: dict[str, float]
+    faults: int
+    """Like the next two, counted from the start of the process."""
+    system_seconds: float
+    cpu_seconds: float
+    host_bytes: int
+    device_bytes: int | None
+
+
+class LoopPass(Record):
+    done: int
+    length: int | None
+    whole: bool
+
+
+class Loop(Record):
+    site: Site | None
+    idle: int
+    """Iterations before the first backward pass."""
+    iterations: list[Iteration]
+    passes: list[LoopPass]
+
+
+class WorkPath(Record):
+    """The work done directly inside one nest of loops, outermost first."""
+
+    loops: list[str]
+    forward: int = 0
+    backward: int = 0
+    update: int = 0
+
+
+class Scouting(Outcome):
+    loops: dict[str, Loop]
+    paths: list[WorkPath]
+    optimizers: int
+    setup_seconds: float
+    peak_bytes: int
+    peak_device_bytes: int | None
+    changed_environment: bool
+    """Whether the script sets variables before it imports torch."""
+    packages: list[str]
+    downloads_read: list[str]
+    first_work_time: float | None
+
+
+class LoopPlan(Record):
+    site: Site | None
+    role: Literal["outer", "epoch", "step", "beside", "inner"]
+    """`beside` loops share an epoch with the step loop, as validation does. `inner` ones run within a step."""
+    seconds: float
+    """Of one steady iteration."""
+    data_seconds: float
+    length: int | None
+    may_cut: bool
+    was_cut: bool
+
+
+class Plan(Record):
+    """The script's repeating structure. Loops are known by keys that a patch leaves unchanged."""
+
+    kind: Literal["optimizer", "manual update", "inference"]
+    step: str
+    epoch: str | None
+    regular_epochs: bool
+    """Whether epochs repeat and have a known, fixed length, so that one can be timed."""
+    cycle: int
+    """Steps after which the pattern of forwards, backwards and updates repeats."""
+    idle_steps: int
+    slows_down: bool
+    """Whether steps get slower as an epoch goes on."""
+    loops: dict[str, LoopPlan]
+    steady: list[Iteration]
+    epoch_seconds: float | None
+    setup_seconds: float
+
+    @property
+    def step_seconds(self) -> float:
+        return self.loops[self.step].seconds
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return self.loops[self.step].length if self.epoch else None
+
+    @property
+    def epochs(self) -> int | None:
+        return self.loops[self.epoch].length if self.epoch else None
+
+    @property
+    def job_steps(self) -> int | None:
+        length = self.loops[self.step].length
+        return length if not self.epoch else length * self.epochs if length and self.epochs else None
+
+
+class Timing(Outcome):
+    slices: list[float]
+    """Seconds, weighted up to the full length of loops that were cut."""
+    units: int
+    ready_seconds: float
+    peak_bytes: int
+    peak_device_bytes: int | None

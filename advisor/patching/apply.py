@@ -1,0 +1,151 @@
+"""Writes a report's fixes into the user's files, all or none, and takes them out again."""
+
+import base64
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from advisor.model.base import AdvisorError
+from advisor.model.job import with_options
+from advisor.model.report import Report, Trial
+from advisor.patching.project import Project, digest
+from advisor.patching.source import Declined
+
+UNDO_FILE = "undo.json"
+
+
+@dataclass(frozen=True)
+class Change:
+    """What `apply` writes."""
+
+    rules: list[str]
+    files: list[str]
+    diff: str
+    command: list[str] | None
+    """The command to run from now on, if a fix changes one of its options."""
+    measured: bool
+    """Whether this very combination of fixes was measured."""
+
+
+def apply(report: Report, folder: Path, add: Sequence[str], drop: Sequence[str], dry_run: bool) -> Change:
+    trials = _chosen(report, add, drop)
+    if not trials or not report.root:
+        return Change([], [], "", None, measured=True)
+    project = Project(Path(report.root))
+    _refuse_changed_files(report, folder)
+    edits = [edit for trial in trials for edit in trial.edits]
+    try:
+        files = project.patched(edits)
+    except Declined as reason:
+        raise AdvisorError(f"These fixes cannot be combined: {reason}. Leave one out with --without.") from reason
+    if files and not dry_run:
+        record = {
+            f: {"before": base64.b64encode(project.content(f)).decode(), "after": digest(files[f])} for f in files
+        }
+        (folder / UNDO_FILE).write_text(json.dumps(record), encoding="utf-8")
+        try:
+            _write_all(project.root, files)
+        except AdvisorError:
+            (folder / UNDO_FILE).unlink()
+            raise
+    options = {flag: value for trial in trials for flag, value in trial.options.items()}
+    return Change(
+        rules=list(dict.fromkeys(trial.rule for trial in trials)),
+        files=list(files),
+        diff=project.diff(edits),
+        command=list(with_options(tuple(report.command), options)) if options else None,
+        measured=not drop and sum(trial.state != "kept" for trial in trials) <= 1 and all(map(_was_tried, trials)),
+    )
+
+
+def undo(report: Report, folder: Path, dry_run: bool) -> list[str]:
+    """Restore every byte, and return the files restored."""
+    if not report.root or not (folder / UNDO_FILE).exists():
+        return []
+    root, record = Path(report.root), json.loads((folder / UNDO_FILE).read_bytes())
+    originals = {file: base64.b64decode(entry["before"]) for file, entry in record.items()}
+    edited = [
+        file for file in record if _digest_of(root / file) not in (record[file]["after"], digest(originals[file]))
+    ]
+    if edited:
+        raise AdvisorError(
+            f"{', '.join(edited)} changed after the patch was applied, and undoing would lose that work. "
+            f"Nothing was written. `git apply -R {folder / 'fixes.patch'}` takes out only the recommended patch."
+        )
+    if not dry_run:
+        _write_all(root, originals)
+        (folder / UNDO_FILE).unlink()
+    return list(originals)
+
+
+def _was_tried(trial: Trial) -> bool:
+    return trial.state in ("kept", "optional")
+
+
+def _chosen(report: Report, add: Sequence[str], drop: Sequence[str]) -> list[Trial]:
+    kept = [trial for trial in report.trials if trial.state == "kept"] if report.recommended else []
+    offered = [report.trials[fix.trial] for fix in report.optional]
+    offered += [trial for trial in report.trials if trial.state == "not measured"]
+    known = {outcome.rule for outcome in report.rules}
+    available = sorted({trial.rule for trial in (*kept, *offered)})
+    for rule in (*add, *drop):
+        if rule not in (available if rule in add else known):
+            raise AdvisorError(f"This report has no fix `{rule}` to choose. It has: {', '.join(available) or 'none'}.")
+    return [trial for trial in (*kept, *(t for t in offered if t.rule in add)) if trial.rule not in drop]
+
+
+def _refuse_changed_files(report: Report, folder: Path) -> None:
+    root = Path(report.root or "")
+    changed = [file for file, expected in report.source_digests.items() if _digest_of(root / file) != expected]
+    if changed and (folder / UNDO_FILE).exists():
+        raise AdvisorError("This report has been applied already. `advisor apply --undo` takes it out again.")
+    if changed:
+        raise AdvisorError(
+            f"{', '.join(changed)} changed since the check, so the proof no longer holds. "
+            "Nothing was written. Run `advisor check` again."
+        )
+
+
+def _digest_of(path: Path) -> str | None:
+    return digest(path.read_bytes()) if path.is_file() else None
+
+
+def _write_all(root: Path, files: dict[str, bytes]) -> None:
+    """Stage every file beside its target first, so that only renames remain, and roll those back if one fails."""
+    targets = {(root / file).resolve(): content for file, content in files.items()}
+    staged: list[tuple[Path, Path, Path]] = []
+    replaced = 0
+    try:
+        for target, content in targets.items():
+            if not os.access(target, os.W_OK):
+                raise PermissionError(f"{target} is read-only")
+            staged.append((target, _stage(target, content), _stage(target, target.read_bytes())))
+        for target, new, _ in staged:
+            replaced += 1
+            new.replace(target)
+    except BaseException as error:
+        for target, new, old in staged[:replaced]:
+            if not new.exists():
+                old.replace(target)
+        if isinstance(error, OSError):
+            raise AdvisorError(f"Nothing was written: {error}") from error
+        raise
+    finally:
+        for _, new, old in staged:
+            new.unlink(missing_ok=True)
+            old.unlink(missing_ok=True)
+
+
+def _stage(target: Path, content: bytes) -> Path:
+    with tempfile.NamedTemporaryFile(dir=target.parent, prefix=f".{target.name}.", delete=False) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    shutil.copymode(target, file.name)
+    if os.name == "posix" and os.geteuid() == 0:
+        os.chown(file.name, target.stat().st_uid, target.stat().st_gid)
+    return Path(file.name)

@@ -1,0 +1,102 @@
+"""The user's files as they were when the check began, and what edits make of them."""
+
+import difflib
+import hashlib
+import io
+import tokenize
+from collections.abc import Iterable
+from pathlib import Path
+
+import libcst as cst
+
+from advisor.model.base import Edit
+from advisor.patching.compose import compose, drop_unused_imports, split_lines
+from advisor.patching.source import Declined, Source
+
+LARGEST_FILE_BYTES = 2_000_000
+
+
+class Project:
+    def __init__(self, root: Path, files: Iterable[str] = ()) -> None:
+        self.root = root
+        self.files = [file for file in files if (root / file).stat().st_size <= LARGEST_FILE_BYTES]
+        self._contents = {file: (root / file).read_bytes() for file in self.files}
+        self._sources: dict[str, Source] = {}
+
+    def content(self, file: str) -> bytes:
+        if file not in self._contents:
+            if (self.root / file).stat().st_size > LARGEST_FILE_BYTES:
+                raise Declined(f"{file} is larger than {LARGEST_FILE_BYTES // 10**6} MB")
+            self._contents[file] = (self.root / file).read_bytes()
+        return self._contents[file]
+
+    def text(self, file: str) -> str:
+        return self.content(file).decode(self._encoding(file))
+
+    def source(self, file: str) -> Source:
+        if file not in self._sources:
+            try:
+                self._sources[file] = Source(file, self.text(file))
+            except cst.ParserSyntaxError as error:
+                raise Declined(f"LibCST cannot parse {file}: {error.message}") from error
+        return self._sources[file]
+
+    def sources(self) -> list[Source]:
+        """Every Python file of the user's that the script loaded."""
+        return [self.source(file) for file in self.files if file.endswith(".py")]
+
+    def digests(self) -> dict[str, str]:
+        return {file: digest(content) for file, content in sorted(self._contents.items())}
+
+    def patched(self, edits: Iterable[Edit]) -> dict[str, bytes]:
+        """The new bytes of each file that the edits change."""
+        edits, files = list(edits), {}
+        for file in sorted({edit.file for edit in edits}):
+            text = compose(self.text(file), [edit for edit in edits if edit.file == file])
+            if file.endswith(".py"):
+                try:
+                    text = drop_unused_imports(self.text(file), text)
+                except SyntaxError as error:
+                    raise Declined(f"the patched {file} would not parse: {error.msg}") from error
+            files[file] = text.encode(self._encoding(file))
+        return {file: content for file, content in files.items() if content != self.content(file)}
+
+    def patch(self, edits: Iterable[Edit]) -> bytes:
+        """A unified diff of the files' own bytes, for `git apply`."""
+        parts = (_unified(file, self.content(file), new) for file, new in self.patched(edits).items())
+        return b"".join(parts)
+
+    def diff(self, edits: Iterable[Edit]) -> str:
+        """The same diff, for reading."""
+        parts = (
+            _unified(file, self.text(file).encode(), new.decode(self._encoding(file)).encode())
+            for file, new in self.patched(edits).items()
+        )
+        return b"".join(parts).decode().replace("\r\n", "\n")
+
+    def changed_lines(self, before: Iterable[Edit], after: Iterable[Edit]) -> dict[str, set[int]]:
+        """The lines of the `after` version that are new, for each file that differs."""
+        old, lines = self.patched(before), {}
+        for file, content in self.patched(after).items():
+            matcher = difflib.SequenceMatcher(
+                None, old.get(file, self.content(file)).splitlines(), content.splitlines()
+            )
+            spans = [(start, end) for tag, _, _, start, end in matcher.get_opcodes() if tag != "equal"]
+            if spans:
+                lines[file] = {line + 1 for start, end in spans for line in range(start, end)}
+        return lines
+
+    def _encoding(self, file: str) -> str:
+        return tokenize.detect_encoding(io.BytesIO(self.content(file)).readline)[0]
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _unified(file: str, before: bytes, after: bytes) -> bytes:
+    name = file.encode().decode("latin-1") + "\t" * (" " in file)
+    old, new = (split_lines(content.decode("latin-1")) for content in (before, after))
+    lines = difflib.unified_diff(old, new, f"a/{name}", f"b/{name}")
+    ending = "\n\\ No newline at end of file\n"
+    return "".join(line if line.endswith("\n") else line + ending for line in lines).encode("latin-1")

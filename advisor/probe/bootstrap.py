@@ -1,0 +1,17 @@
+"""Started by absolute path. Loads the probe under a name that no module of the user's can have."""
+
+import sys
+
+if __name__ == "__main__":
+    if not sys.flags.safe_path:
+        del sys.path[0]  # our modules must not shadow anything
+
+    import importlib.util
+    import os
+
+    package = importlib.util.spec_from_file_location(
+        "_advisor_probe", os.path.join(os.path.dirname(__file__), "__init__.py")
+    )
+    assert package
+    sys.modules[package.name] = importlib.util.module_from_spec(package)
+    importlib.import_module("_advisor_probe.server").main(*sys.argv[1:])

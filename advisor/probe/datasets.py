@@ -1,0 +1,136 @@
+"""Tries a loader's dataset on a few samples: what a fetch costs, and whether it is random or has state."""
+
+import pickle
+import sys
+from time import perf_counter, process_time
+from typing import Any
+
+from .digests import digest, generator_kind, global_random_state, is_handle, reachable, state_of
+from .variables import type_name
+from .work import tensors_in
+
+MOST_SAMPLES, MOST_SECONDS = 48, 0.25
+
+
+def audit(loader: Any) -> dict[str, Any]:
+    held = reachable(loader.dataset)
+    facts = {
+        "generators": {path: kind for path, value in held.items() if (kind := generator_kind(value))},
+        "handles": [path for path, value in held.items() if is_handle(value)],
+        "on_device": any(hasattr(type(value), "grad_fn") and value.device.type != "cpu" for value in held.values()),
+        "held": list(held)[:300],
+        "types": sorted({type_name(value) for value in held.values()}),
+        "picklable": all(map(_is_picklable, (*held.values(), loader.collate_fn))),
+    }
+    if not isinstance(loader.dataset, sys.modules["torch"].utils.data.IterableDataset):
+        try:
+            facts["fetch"] = _try_fetching(loader)
+        except Exception as error:  # it is indexed by something other than a position
+            facts["fetch_error"] = repr(error)
+    return facts
+
+
+def changed_paths(before: dict[str, str], after: dict[str, str]) -> list[str]:
+    return sorted(path for path in before.keys() | after.keys() if before.get(path) != after.get(path))[:20]
+
+
+def _is_picklable(value: Any) -> bool:
+    """Judged part by part, since pickling a whole dataset would copy it."""
+    try:
+        pickle.dumps(value if hasattr(value, "__code__") else type(value) if hasattr(value, "__dict__") else None)
+    except Exception:
+        return False
+    return not is_handle(value)
+
+
+def _try_fetching(loader: Any) -> dict[str, Any]:
+    dataset, length = loader.dataset, len(loader.dataset)
+    state, random_state = state_of(dataset), global_random_state()
+    indices = sorted({position * length // MOST_SAMPLES for position in range(MOST_SAMPLES)})
+    digests, samples, wall, cpu = [], [], 0.0, 0.0
+    torch = sys.modules["torch"]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # idle threads spin, which would pass for work
+    try:
+        dataset[indices[-1]]
+        for index in indices:
+            started, cpu_started = perf_counter(), process_time()
+            samples.append(dataset[index])
+            wall, cpu = wall + perf_counter() - started, cpu + process_time() - cpu_started
+            digests.append(digest(samples[-1]))
+            if wall > MOST_SECONDS:
+                break
+    finally:
+        torch.set_num_threads(threads)
+    repeats = all(digest(dataset[index]) == first for index, first in zip(indices, digests[:8], strict=False))
+    return {
+        "length": length,
+        "seconds": wall / len(samples),
+        "cpu_seconds": min(wall, cpu) / len(samples),
+        "deterministic": repeats and random_state == global_random_state(),
+        "changes": changed_paths(state, state_of(dataset)),
+        "stages": _time_stages(dataset, indices[: len(samples)]),
+        **_collate(loader, samples),
+    }
+
+
+def _collate(loader: Any, samples: list[Any]) -> dict[str, Any]:
+    if loader.batch_sampler is None:
+        return {}
+    samples = samples[: loader.batch_size or len(samples)]
+    started = perf_counter()
+    batch = loader.collate_fn(samples)
+    seconds = perf_counter() - started
+    columns = list(batch.values()) if type(batch) is dict else batch if type(batch) is list else [batch]
+    is_flat = all(type(column) is sys.modules["torch"].Tensor for column in columns)
+    return {
+        "collate_seconds": seconds / len(samples),
+        "bytes": sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch)) // len(samples),
+        "layout": ("dict" if type(batch) is dict else "list" if type(batch) is list else "tensor") if is_flat else None,
+    }
+
+
+def _time_stages(dataset: Any, indices: list[int]) -> list[dict[str, Any]]:
+    """Time each step of `dataset.transform`, where it is a list of transforms."""
+    holder = dataset
+    while not hasattr(holder, "transform") and hasattr(holder, "dataset"):
+        holder = holder.dataset
+    pipeline = getattr(getattr(holder, "transform", None), "transforms", None)
+    if not isinstance(pipeline, list) or type(holder.transform).__name__ != "Compose":
+        return []
+    originals = list(pipeline)
+    stages = [
+        {
+            "name": type_name(stage),
+            "seconds": 0.0,
+            "deterministic": True,
+            "in_place": bool(getattr(stage, "inplace", 0)),
+        }
+        for stage in originals
+    ]
+
+    def timed(stage: Any, record: dict[str, Any]) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            before, started = global_random_state(), perf_counter()
+            result = stage(*args, **kwargs)
+            record["seconds"] += (perf_counter() - started) / len(indices)
+            record["deterministic"] &= before == global_random_state()
+            record["bytes"] = _size(result)
+            return result
+
+        return run
+
+    indices = indices[:12]
+    pipeline[:] = map(timed, originals, stages)
+    try:
+        for index in indices:
+            dataset[index]
+    finally:
+        pipeline[:] = originals
+    return stages
+
+
+def _size(value: Any) -> int | None:
+    if hasattr(value, "getbands"):
+        return int(value.width * value.height * 4)  # Pillow pads pixels to four bytes
+    return getattr(value, "nbytes", None)

@@ -1,0 +1,117 @@
+"""Compiles the user's code so that its loops report to us. Lines and names stay as they are.
+
+A loop is known by its file, function and target, which a patch leaves alone, and not by its line.
+"""
+
+import ast
+from collections import Counter
+from collections.abc import Container
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+from typing import Any
+
+from .imports import wrap
+from .sites import Site, Sites
+
+HOOK = "_advisor_loop"
+# Needs no name in the script's scope, and still runs when a function is pickled into another process.
+_CALL = f"__import__('sys').__dict__.get({HOOK!r}, lambda iterable, key: iterable)(None, None)"
+_FOR_EVER = "__import__('itertools').repeat(())"
+_CONSUMERS = {"sum", "list", "tuple", "max", "min"}
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+class Compiler:
+    def __init__(self, sites: Sites, only: Container[str] | None) -> None:
+        self.sites, self.only = sites, only
+        self.loops: dict[str, Site] = {}
+
+    def install(self) -> None:
+        @wrap(SourceFileLoader, "get_code")
+        def _(get_code: Any, loader: SourceFileLoader, name: str) -> Any:
+            return self.compile(loader.path) if self.sites.user_file(loader.path) else get_code(loader, name)
+
+    def compile(self, path: str) -> CodeType:
+        with open(path, "rb") as file:
+            tree = ast.parse(file.read(), path)
+        tree = _LoopMarker(self, self.sites.user_file(path) or path).visit(tree)
+        return compile(tree, path, "exec", dont_inherit=True)  # type: ignore[no-any-return]
+
+
+class _LoopMarker(ast.NodeTransformer):
+    def __init__(self, compiler: Compiler, file: str) -> None:
+        self.compiler, self.file = compiler, file
+        self.scope: list[str] = []
+        self.seen: Counter[str] = Counter()
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.ClassDef) -> ast.AST:
+        compiled = any("compile" in ast.unparse(decorator) for decorator in node.decorator_list)
+        if node.name in ("forward", "__getitem__") or compiled:
+            return node  # never the loop over steps, and torch.compile must see it unchanged
+        self.scope.append(node.name)
+        self.generic_visit(node)
+        self.scope.pop()
+        return node
+
+    visit_ClassDef = visit_FunctionDef
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        key = self._key(node, ast.unparse(node.target))
+        self.generic_visit(node)
+        if key:
+            node.iter = _watched(node.iter, key)
+        return node
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        key = self._key(node, "while")
+        self.generic_visit(node)
+        if not key or node.orelse:
+            return node
+        loop = _placed(ast.parse(f"for () in {_FOR_EVER}:\n if not None: break").body[0], node.test)
+        loop.body[0].test.operand = node.test
+        loop.iter = _watched(loop.iter, key)
+        loop.body += node.body
+        return ast.copy_location(loop, node)  # type: ignore[no-any-return]
+
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
+        first = node.generators[0]
+        key = self._key(node, f"[{ast.unparse(first.target)}]")
+        self.generic_visit(node)
+        if key and not first.is_async:
+            first.iter = _watched(first.iter, key)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        consumes = isinstance(node.func, ast.Name) and node.func.id in _CONSUMERS
+        if consumes and len(node.args) == 1 and isinstance(node.args[0], ast.GeneratorExp):
+            self.visit_ListComp(node.args[0])
+            return node
+        return self.generic_visit(node)
+
+    def _key(self, node: ast.stmt | ast.expr, target: str) -> str | None:
+        if _suspends(node):
+            return None  # its passes would interleave with the caller's
+        name = f"{self.file}|{'.'.join(self.scope)}|{target}"
+        self.seen[name] += 1
+        key = f"{name}|{self.seen[name]}"
+        self.compiler.loops[key] = {"file": self.file, "line": node.lineno}
+        return key if self.compiler.only is None or key in self.compiler.only else None
+
+
+def _suspends(node: ast.AST) -> bool:
+    children = (child for child in ast.iter_child_nodes(node) if not isinstance(child, _SCOPES))
+    return isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) or any(map(_suspends, children))
+
+
+def _watched(iterable: ast.expr, key: str) -> ast.expr:
+    call: ast.Call = _placed(ast.parse(_CALL, mode="eval").body, iterable)
+    call.args = [iterable, ast.copy_location(ast.Constant(key), iterable)]
+    return call
+
+
+def _placed(tree: ast.AST, like: ast.AST) -> Any:
+    for node in ast.walk(tree):
+        ast.copy_location(node, like)
+        if isinstance(node, ast.expr | ast.stmt):  # an empty span: no call of the user's ends here
+            node.end_lineno, node.end_col_offset = node.lineno, node.col_offset
+    return tree

@@ -1,0 +1,49 @@
+"""Puts a run behind one of the three tiers, with the patched sources in place."""
+
+import os
+import shutil
+import sys
+
+from . import landlock, overlay
+from .mirror import Mirror
+from .redirect import redirect_file_calls
+from .spec import Spec
+
+UNAVAILABLE = 97
+"""Exit status when the kernel refuses the tier. The script has not started."""
+
+
+def enter(spec: Spec) -> None:
+    """The part that children inherit. Call it while there is one thread."""
+    try:
+        if spec.tier == "overlay":
+            overlay.enter(spec)
+        else:
+            mirror = Mirror(spec)
+            mirror.build()
+            if spec.tier == "landlock":
+                landlock.allow_writes_only_in([spec.folder, "/dev", "/proc"])
+    except OSError as error:
+        print(error, file=sys.stderr, flush=True)
+        os._exit(UNAVAILABLE)
+    for path, patched in spec.files.items():
+        shutil.copyfile(patched, path if spec.tier == "overlay" else mirror.for_writing(path, keep=False))
+    os.environ["TMPDIR"] = os.path.join(spec.folder, "tmp")
+    os.chdir(visible_path(spec, spec.cwd))  # the old working folder lies under the mounts
+
+
+def guard(spec: Spec) -> None:
+    """The part that lives in the Python process: lets writes outside the project work."""
+    if spec.tier == "overlay":
+        overlay.cover_writes_on_demand(spec)
+    else:
+        redirect_file_calls(Mirror(spec))
+
+
+def visible_path(spec: Spec, path: str) -> str:
+    return path if spec.tier == "overlay" else Mirror(spec).inside(path)
+
+
+def real_path(spec: Spec, path: str) -> str:
+    path = os.path.realpath(path)
+    return path if spec.tier == "overlay" else Mirror(spec).outside(path)

@@ -1,0 +1,99 @@
+"""Follows the user's lines: which ones ran, and for how long."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from time import perf_counter
+from types import CodeType, FrameType
+from typing import Any
+
+from .sites import Sites
+
+MOST_UNTIMED_CALLS = 300
+
+Line = tuple[str, int]
+
+
+class Lines:
+    def __init__(self, sites: Sites) -> None:
+        self.sites = sites
+        self.ran: set[Line] = set()
+        self.bucket: str | None = None
+        """Where time is booked. None only notes which lines run."""
+        self.on_line: Callable[[Line | None], None] | None = None
+        self.on_return: Callable[[FrameType, Any], None] | None = None
+        self.times: defaultdict[tuple[str, Line], list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
+        self._calls: Counter[CodeType] = Counter()
+        self._open: list[tuple[FrameType, Line]] = []
+        self._since = 0.0
+
+    def start(self) -> None:
+        sys.settrace(self._call)
+        frames = list(self.sites.frames())[::-1]
+        self._open = [(frame, self._line_of(frame)) for frame in frames]
+        for frame in frames:
+            frame.f_trace = self._event
+        self._since = perf_counter()
+
+    def stop(self) -> None:
+        self._book()
+        sys.settrace(None)
+        self._open = []
+
+    def book_to(self, bucket: str | None) -> None:
+        self._book()
+        self.bucket = bucket
+        self.start()
+
+    def _line_of(self, frame: FrameType) -> Line:
+        return self.sites.user_file(frame.f_code.co_filename) or "", frame.f_lineno or 0
+
+    def _call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        code = frame.f_code
+        if not self.sites.user_file(code.co_filename):
+            return None
+        if not self.bucket:
+            self._calls[code] += 1
+            return self._event if self._calls[code] < MOST_UNTIMED_CALLS else None
+        self._book()
+        self._open.append((frame, self._line_of(frame)))
+        return self._event
+
+    def _event(self, frame: FrameType, event: str, argument: Any) -> Any:
+        line = self._line_of(frame)
+        if event == "line":
+            self.ran.add(line)
+        if self.bucket and self._open and self._open[-1][0] is frame:
+            self._book()
+            if event == "line":
+                self._open[-1] = frame, line
+                self.times[self.bucket, line][0] += 1
+            elif event == "return":
+                self._open.pop()
+                if self.on_return:
+                    self.on_return(frame, argument)
+            if self.on_line:
+                self.on_line(self._open[-1][1] if self._open else None)
+            self._since = perf_counter()
+        return self._event
+
+    def _book(self) -> None:
+        seconds = perf_counter() - self._since
+        if self.bucket and self._open:
+            self.times[self.bucket, self._open[-1][1]][1] += seconds
+            for line in {line for _, line in self._open}:
+                self.times[self.bucket, line][2] += seconds
+        self._since = perf_counter()
+
+    def timed(self, bucket: str) -> list[dict[str, Any]]:
+        return [
+            {"file": file, "line": line, "hits": hits, "own_seconds": own, "seconds": total}
+            for (name, (file, line)), (hits, own, total) in self.times.items()
+            if name == bucket
+        ]
+
+    def executed(self) -> dict[str, list[int]]:
+        files: defaultdict[str, list[int]] = defaultdict(list)
+        for file, line in sorted(self.ran):
+            files[file].append(line)
+        return files

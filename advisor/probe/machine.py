@@ -1,0 +1,51 @@
+"""Reads memory and page faults, and waits for the accelerator."""
+
+import contextlib
+import mmap
+import sys
+from typing import Any
+
+
+def resident_bytes(pid: int | str = "self") -> int:
+    """Resident memory without shared files, which come and go with the page cache."""
+    if sys.platform != "linux":
+        return peak_resident_bytes() if pid == "self" else 0
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/statm", "rb") as statm:
+        _, resident, shared = map(int, statm.read().split()[:3])
+        return (resident - shared) * mmap.PAGESIZE
+    return 0
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def faults_and_system_seconds() -> tuple[int, float]:
+    if sys.platform == "win32":
+        return 0, 0.0
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt, usage.ru_stime
+
+
+def cuda_in_use() -> Any:
+    """`torch.cuda` if the script has started it, else None."""
+    cuda = sys.modules.get("torch.cuda")
+    return cuda if cuda and hasattr(cuda, "is_initialized") and cuda.is_initialized() else None
+
+
+def peak_device_bytes() -> int | None:
+    cuda = cuda_in_use()
+    return cuda.max_memory_allocated() if cuda else None
+
+
+def synchronize() -> None:
+    if cuda := cuda_in_use():
+        cuda.synchronize()
+    elif sys.platform == "darwin" and "torch" in sys.modules and sys.modules["torch"].backends.mps.is_available():
+        sys.modules["torch"].mps.synchronize()

@@ -1,0 +1,168 @@
+"""A private image of the file system: links to the real one, replaced by copies where the script writes."""
+
+import contextlib
+import os
+import stat
+from collections import deque
+from collections.abc import Callable
+from os import chmod, listdir, lstat, mkdir, readlink, symlink, unlink, utime  # bound before they are redirected
+
+from .spec import Spec
+
+_open = open
+EAGER_ENTRIES = 3000
+MEGABYTE = 1 << 20
+# Per file and in all. Without Landlock a link lets a write from native code through, so more is copied.
+COPY_LIMITS = {"landlock": (MEGABYTE, 32 * MEGABYTE), "mirror": (1024 * MEGABYTE, 2048 * MEGABYTE)}
+SHARED_WITH_THE_SYSTEM = ("/dev/", "/proc/", "/sys/")
+
+
+class Mirror:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.base = os.path.join(spec.folder, "fs")
+
+    def inside(self, path: str) -> str:
+        drive, rest = os.path.splitdrive(path)
+        return os.path.normpath(os.path.join(self.base, drive.rstrip(":"), rest.lstrip(os.sep)))
+
+    def outside(self, path: str) -> str:
+        if path != self.base and not path.startswith(self.base + os.sep):
+            return path
+        rest = path[len(self.base) :] or os.sep
+        return f"{rest[1]}:{rest[2:]}" if os.name == "nt" else rest
+
+    def build(self) -> None:
+        """Copy the project's small files, nearest first, for writers that no redirection reaches."""
+        largest, room = COPY_LIMITS[self.spec.tier]
+        entries, folders = 0, deque([self.spec.root, self.spec.cwd])
+        while folders and entries < EAGER_ENTRIES:
+            folder = folders.popleft()
+            with contextlib.suppress(OSError):
+                names = listdir(folder)
+                if entries and len(names) > EAGER_ENTRIES:
+                    continue
+                self._own_folder(folder)
+                entries += len(names)
+                for path in (os.path.join(folder, name) for name in names):
+                    status = lstat(path)
+                    if stat.S_ISDIR(status.st_mode) and self._worth_copying(path):
+                        folders.append(path)
+                    elif stat.S_ISREG(status.st_mode) and status.st_size <= min(largest, room):
+                        room -= status.st_size
+                        self._own_file(self.inside(path), keep=True)
+        self._own_folder(self.spec.cwd)
+        self._link_downloads()
+
+    def for_reading(self, path: str) -> str:
+        """The mirror's path where the script has changed something, else the path as it was given."""
+        if not os.path.isabs(path) or self._is_exempt(path):
+            return path
+        image = self.inside(os.path.normpath(path))
+        resolved = _resolve(image)
+        return image if resolved.startswith(self.base + os.sep) else path
+
+    def for_writing(self, path: str, keep: bool = True, follow: bool = True) -> str:
+        """A path in the mirror that is safe to write. `keep` copies the present content first."""
+        path = os.path.join(os.getcwd(), path).rstrip(os.sep) or os.sep
+        if not path.startswith(self.base + os.sep):
+            if self._is_exempt(path):
+                return path
+            path = self.inside(os.path.normpath(path))
+        folder, name = os.path.split(path)
+        follow = follow or name in (".", "..")
+        real = self.outside(_resolve(path) if follow else os.path.join(_resolve(folder), name))
+        if self._is_exempt(real):
+            return real
+        if real.startswith(self.spec.downloads + os.sep):
+            real = self.outside(os.path.join(_resolve(folder), name))
+        self._own_folder(os.path.dirname(real))
+        image = self.inside(real)
+        if follow and _is(stat.S_ISLNK, image):
+            if _is(stat.S_ISDIR, readlink(image)):
+                self._own_folder(real)
+            else:
+                self._own_file(image, keep)
+        return image
+
+    def stands_for_real_entry(self, path: str) -> bool:
+        """Whether `path` is one of our links, as opposed to a link that the user made."""
+        return _is(stat.S_ISLNK, path) and readlink(path) == self.outside(os.path.abspath(path)) != path
+
+    def _is_exempt(self, path: str) -> bool:
+        in_project = (path + os.sep).startswith(self.spec.root + os.sep)
+        is_ours = (path + os.sep).startswith(self.spec.folder + os.sep)
+        return is_ours or (path.startswith(SHARED_WITH_THE_SYSTEM) and not in_project)
+
+    def _worth_copying(self, folder: str) -> bool:
+        is_environment = _is(stat.S_ISREG, os.path.join(folder, "pyvenv.cfg"))
+        is_ours = os.path.basename(folder) == ".advisor" or folder == os.path.dirname(self.spec.folder)
+        return not (is_environment or is_ours or os.path.basename(folder) in (".git", "__pycache__"))
+
+    def _own_folder(self, real: str) -> None:
+        """Replace the link to a folder by a folder of links."""
+        image, parent = self.inside(real), os.path.dirname(real)
+        if parent != real:
+            self._own_folder(parent)
+            if not (_is(stat.S_ISLNK, image) and _is(stat.S_ISDIR, real)):
+                return
+            unlink(image)
+        elif _is(stat.S_ISDIR, image):
+            return
+        elif os.name == "nt":
+            with contextlib.suppress(FileExistsError):
+                mkdir(self.base)
+        mkdir(image)
+        try:
+            names = listdir(real)
+        except PermissionError:  # we may pass through it, but only by names that we know
+            known = (self.spec.root, self.spec.cwd, os.path.expanduser("~"))
+            names = list({os.path.relpath(path, real).split(os.sep)[0] for path in known} - {".", ".."})
+        for name in names:
+            self._link(os.path.join(real, name))
+
+    def _link(self, real: str) -> None:
+        target = self.inside(_resolve(real)) if _is(stat.S_ISLNK, real) else real
+        symlink(target, self.inside(real), target_is_directory=_is(stat.S_ISDIR, real))
+
+    def _own_file(self, image: str, keep: bool) -> None:
+        if not _is(stat.S_ISLNK, image):
+            return
+        real = readlink(image)
+        status = lstat(real)
+        if not stat.S_ISREG(status.st_mode):
+            return
+        with _open(real, "rb") as source:
+            unlink(image)
+            with _open(image, "wb") as copy:
+                while keep and (block := source.read(MEGABYTE)):
+                    copy.write(block)
+        chmod(image, status.st_mode | stat.S_IWUSR)
+        utime(image, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    def _link_downloads(self) -> None:
+        for folder, _, names in os.walk(self.spec.downloads):
+            image = self.for_writing(folder[len(self.spec.downloads) :] or os.sep)
+            os.makedirs(image, exist_ok=True)
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    unlink(os.path.join(image, name))
+                symlink(os.path.join(folder, name), os.path.join(image, name))
+
+
+def _is(kind: Callable[[int], bool], path: str) -> bool:
+    try:
+        return kind(lstat(path).st_mode)
+    except (OSError, ValueError):
+        return False
+
+
+def _resolve(path: str, depth: int = 0) -> str:
+    """`os.path.realpath`, which cannot be used here because it calls what we redirect."""
+    folder, name = os.path.split(path)
+    if folder == path or depth > 40:
+        return path
+    path = os.path.normpath(os.path.join(_resolve(folder, depth), name))
+    if not _is(stat.S_ISLNK, path):
+        return path
+    return _resolve(os.path.join(os.path.dirname(path), readlink(path)), depth + 1)

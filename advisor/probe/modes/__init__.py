@@ -1,0 +1,1 @@
+"""One module for each kind of run. Each has `observe(session)`, which returns its observer."""

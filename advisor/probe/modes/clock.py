@@ -1,0 +1,106 @@
+"""Timing runs: a clock on the planned loops, and no hook in torch.
+
+The run is cut into slices. A loop that is ended early has its steady slices weighted up to its full length.
+"""
+
+import ctypes
+import os
+import random
+import sys
+from time import perf_counter
+from typing import Any
+
+from .. import machine
+from ..loops import LIBRARY_LOOP, Observer, Pass
+from ..session import Session
+from ..stepping import count_library_steps
+
+
+class Clock(Observer):
+    def __init__(self, session: Session) -> None:
+        self.session, settings = session, session.settings
+        self.unit, self.paces = settings["unit"], settings["loops"]
+        self.ticks = -settings["idle_steps"] - 1
+        self.slices: list[float] = []
+        self.whole_slices = self.units = 0
+        self.since: float | None = None
+        self.ready_seconds = 0.0
+        if self.unit == LIBRARY_LOOP:
+            count_library_steps(session.loops, settings["library_event"])
+        _shuffle_heap()
+
+    def proceed(self, current: Pass) -> bool:
+        pace = self.paces[current.key]
+        if current.key == self.unit:
+            return self._tick(current, pace)
+        if self.since is None:
+            return pace["warm"] is None or current.done < pace["warm"]
+        if pace["stride"] and current.done >= 1 and (current.done - 1) % pace["stride"] == 0:
+            self._close_slice()
+            if current.done == 1:  # the first iteration starts the workers
+                current.notes = len(self.slices)
+        if current.done != pace["limit"] or current.notes is None:
+            return True
+        length = pace["length"] or current.length()
+        if not length or length <= current.done:
+            return True
+        for index in range(current.notes, len(self.slices)):
+            self.slices[index] *= (length - 1) / (current.done - 1)
+        return False
+
+    def _tick(self, current: Pass, pace: dict[str, Any]) -> bool:
+        if not current.done and self.ticks >= 0:
+            return True  # a new pass: the last one's end has been counted
+        self.ticks += 1
+        measured = self.ticks - pace["warm"]
+        if measured < 0:
+            self.session.beat()
+        elif measured == 0:
+            machine.synchronize()
+            self.ready_seconds = perf_counter() - self.session.started
+            self._pause()
+        elif measured % pace["stride"] == 0:
+            self._close_slice(units=measured, last=measured >= pace["limit"])
+        return True
+
+    def _close_slice(self, units: int | None = None, last: bool = False) -> None:
+        machine.synchronize()
+        assert self.since is not None
+        self.slices.append(perf_counter() - self.since)
+        if units:
+            self.whole_slices, self.units = len(self.slices), units
+        if last:
+            self.session.finish()
+        self._pause()
+
+    def _pause(self) -> None:
+        if self.session.settings["alternate"]:
+            self.session.channel.send("paused")
+            if not self.session.channel.wait():
+                os._exit(1)
+        else:
+            self.session.beat()
+        self.since = perf_counter()
+
+    def result(self) -> dict[str, Any]:
+        return {
+            "slices": self.slices[: self.whole_slices],
+            "units": self.units,
+            "ready_seconds": self.ready_seconds,
+            "peak_bytes": machine.peak_resident_bytes(),
+            "peak_device_bytes": machine.peak_device_bytes(),
+        }
+
+
+def _shuffle_heap() -> None:
+    """Forks of one parent share a heap layout, and its luck would not average out over pairs."""
+    if sys.platform != "linux":
+        return
+    libc, chance = ctypes.CDLL(None), random.SystemRandom()
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    blocks = [libc.malloc(int(2 ** chance.uniform(5, 16))) for _ in range(chance.randrange(50, 400))]
+    for block in chance.sample(blocks, len(blocks) // 2):
+        libc.free(block)
+
+
+observe = Clock

@@ -1,0 +1,219 @@
+"""The first run: finds the loops that hold the work, and times their iterations with light hooks."""
+
+import os
+import sys
+from collections import Counter, defaultdict
+from time import perf_counter, process_time, time
+from typing import Any
+
+from .. import machine
+from ..imports import when_imported, wrap
+from ..isolation import real_path
+from ..loops import LIBRARY_LOOP, Observer, Pass
+from ..session import Session
+from ..work import Event, Work
+
+KINDS = ("forward", "backward", "update")
+PHASES = ("data", "forward", "backward", "update")
+MOST_ITERATIONS = 3000
+# Seconds that one pass may take: evaluation, training, and a loop around other loops.
+EVALUATION_SECONDS, TRAINING_SECONDS, OUTER_SECONDS = 0.4, 1.5, 2.5
+RANK_ITERATIONS, RANK_OUTER_ITERATIONS = 16, 2
+
+
+class Progress:
+    """The state of a pass at its start, and at the start of its present iteration."""
+
+    __slots__ = ("at_entry", "at_iteration", "busy", "entered", "fetched", "has_inner_work", "since", "trained")
+
+    def __init__(self, totals: tuple[float, ...]) -> None:
+        self.at_entry = self.at_iteration = totals
+        self.entered = self.since = perf_counter()
+        self.fetched = 0.0
+        self.busy = self.trained = 0
+        self.has_inner_work = False
+
+
+class Scout(Observer):
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.whole = set(session.settings["whole"])
+        self.totals: tuple[float, ...] = (0,) * (len(KINDS) + len(PHASES))
+        self.paths: defaultdict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
+        self.loops: defaultdict[str, dict[str, Any]] = defaultdict(lambda: {"iterations": [], "passes": []})
+        self.first_work: float | None = None
+        self.first_training: float | None = None
+        self.first_work_time: float | None = None
+        self.optimizers = 0
+        self.idle: Counter[str] = Counter()
+        self.environment, self.changed_environment = dict(os.environ), False
+        self.connected, self.read_in_setup = False, set[str]()
+        self.work = Work(session.loops)
+        self.work.before.append(self._begin)
+        self.work.after.append(self._end)
+        when_imported("torch", self._count_optimizers)
+        sys.addaudithook(self._audit)
+
+    def _count_optimizers(self, torch: Any) -> None:
+        @wrap(torch.optim.Optimizer, "__init__")
+        def _(original: Any, *args: Any, **kwargs: Any) -> None:
+            self.optimizers += 1
+            original(*args, **kwargs)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self.first_work is not None:
+            return
+        if event == "import" and arguments[0] in ("torch", "numpy"):
+            if not {"torch", "numpy"} & sys.modules.keys():
+                self.changed_environment = dict(os.environ) != self.environment
+            elif "torch" not in sys.modules:
+                self.changed_environment |= dict(os.environ) != self.environment
+        elif event == "socket.connect" and isinstance(arguments[1], tuple):
+            self.connected = True
+        elif event in ("os.system", "subprocess.Popen"):
+            self.connected |= any(tool in str(arguments) for tool in ("wget", "curl", "gdown", "aws ", "gsutil"))
+        elif event == "open" and self.connected and isinstance(arguments[0], str) and not arguments[2] & 3:
+            self.read_in_setup.add(os.path.abspath(arguments[0]))
+
+    def _begin(self, event: Event) -> None:
+        event.notes.update(started=perf_counter(), inner=0.0)
+
+    def _end(self, event: Event) -> None:
+        now = perf_counter()
+        seconds = now - event.notes["started"]
+        if len(self.work.open) > 1:  # a closure, inside the optimizer's step
+            self.work.open[-2].notes["inner"] += seconds
+        totals = list(self.totals)
+        totals[len(KINDS) + PHASES.index(event.kind.replace("loss", "forward"))] += seconds - event.notes["inner"]
+        if event.kind in KINDS:
+            totals[KINDS.index(event.kind)] += 1
+            self._note_work(event.kind, now)
+        self.totals = tuple(totals)
+        if event.kind == ("update" if self.optimizers else "backward") and len(self.work.open) == 1:
+            self.session.loops.library_step()
+
+    def _note_work(self, kind: str, now: float) -> None:
+        self.paths[tuple(current.key for current in self.session.loops.stack)][kind] += 1
+        if self.first_work is None:
+            self.first_work, self.first_work_time = now, time()
+        if kind != "forward" and self.first_training is None:
+            self.first_training = now
+            self.idle.update({current.key: current.done - 1 for current in self.session.loops.stack})
+        self.session.beat()
+
+    def enter(self, current: Pass) -> None:
+        current.notes = Progress(self.totals)
+
+    def proceed(self, current: Pass) -> bool:
+        if current.notes is None:
+            self.enter(current)
+        if current.notes.at_iteration is self.totals and not current.notes.busy:
+            current.notes.since, current.notes.fetched = perf_counter(), current.fetch_seconds * bool(current.done)
+            return True
+        self._record_iteration(current)
+        if not current.notes.busy:
+            return True
+        if self._out_of_time(current):
+            self.session.finish()
+        return current.key in self.whole or current.key == LIBRARY_LOOP or not self._seen_enough(current)
+
+    def _record_iteration(self, current: Pass) -> None:
+        progress, now = current.notes, perf_counter()
+        change = [after - before for before, after in zip(progress.at_iteration, self.totals, strict=True)]
+        if progress.busy or any(change[: len(KINDS)]):
+            if not progress.busy:
+                progress.entered = progress.since
+            progress.busy += 1
+            progress.trained += bool(change[1])
+            iterations = self.loops[current.key]["iterations"]
+            if len(iterations) < MOST_ITERATIONS:
+                iterations.append(self._iteration(current, now, change))
+        progress.at_iteration, progress.fetched, progress.since = self.totals, current.fetch_seconds, perf_counter()
+
+    def _iteration(self, current: Pass, now: float, change: list[float]) -> dict[str, Any]:
+        faults, system_seconds = machine.faults_and_system_seconds()
+        cuda = machine.cuda_in_use()
+        workers = sys.modules["multiprocessing"].active_children() if "multiprocessing" in sys.modules else []
+        phases = dict(zip(PHASES, change[len(KINDS) :], strict=True))
+        phases["data"] = max(phases["data"], current.fetch_seconds - current.notes.fetched)
+        return {
+            "index": current.done - 1,
+            "seconds": now - current.notes.since,
+            "work": change[: len(KINDS)],
+            "phases": phases,
+            "faults": faults,
+            "system_seconds": system_seconds,
+            "cpu_seconds": process_time(),
+            "host_bytes": machine.resident_bytes() + sum(machine.resident_bytes(worker.pid) for worker in workers),
+            "device_bytes": cuda.memory_allocated() if cuda else None,
+        }
+
+    def _seen_enough(self, current: Pass) -> bool:
+        progress = current.notes
+        if current.done == current.length():
+            return False
+        if self.session.settings["in_lockstep"]:  # ranks must agree, and their clocks do not
+            return bool(progress.busy >= (RANK_OUTER_ITERATIONS if progress.has_inner_work else RANK_ITERATIONS))
+        trains = self.totals[1] > progress.at_entry[1] or not self.optimizers
+        allowed = OUTER_SECONDS if progress.has_inner_work else TRAINING_SECONDS if trains else EVALUATION_SECONDS
+        fewest = 12 if trains and not progress.has_inner_work else 3
+        if self.loops[current.key]["passes"]:
+            allowed, fewest = allowed / 2, 3
+        elapsed = perf_counter() - progress.entered
+        if 0 < progress.trained < 3:  # updates are rare here, and a cycle shows only between them
+            return False
+        return bool((elapsed > allowed and progress.busy >= fewest) or (elapsed > 3 * allowed and progress.busy >= 3))
+
+    def _out_of_time(self, current: Pass) -> bool:
+        if current.notes.busy < 4:
+            return False
+        if self.session.settings["in_lockstep"]:
+            return bool(current.notes.busy >= 4 * RANK_ITERATIONS)
+        since = self.first_training if self.optimizers else self.first_work
+        allowed = self.session.settings["seconds"]
+        if current.key == LIBRARY_LOOP and not self.session.loops.stack:
+            allowed = 2 * OUTER_SECONDS
+        return since is not None and perf_counter() - since > allowed
+
+    def leave(self, current: Pass) -> None:
+        progress = current.notes
+        if self.first_training is None:
+            self.idle[current.key] += current.done
+        if progress.at_entry is self.totals or progress.at_entry[: len(KINDS)] == self.totals[: len(KINDS)]:
+            return
+        self._record_pass(current)
+        stack = self.session.loops.stack
+        if stack:
+            stack[-1].notes.has_inner_work |= progress.busy > 1
+        elif self.first_training is not None:
+            self.session.save("stopped")  # what follows training may take long, and is not needed
+            self.session.channel.send("idle")
+
+    def _record_pass(self, current: Pass, ended: bool = True) -> None:
+        natural = ended and not current.was_cut and sys.exc_info()[0] in (None, GeneratorExit)
+        self.loops[current.key]["passes"].append(
+            {"done": current.done, "length": current.done if natural else current.length(), "whole": natural}
+        )
+
+    def result(self) -> dict[str, Any]:
+        sites = self.session.compiler.loops
+        loops = {key: dict(loop, site=sites.get(key), idle=self.idle[key]) for key, loop in self.loops.items()}
+        for current in self.session.loops.stack:
+            if current.key in loops:
+                running = {"done": current.done, "length": current.length(), "whole": False}
+                loops[current.key]["passes"] = [*loops[current.key]["passes"], running]
+        return {
+            "loops": loops,
+            "paths": [{"loops": path, **counts} for path, counts in self.paths.items()],
+            "optimizers": self.optimizers,
+            "setup_seconds": (self.first_training or self.first_work or perf_counter()) - self.session.started,
+            "peak_bytes": machine.peak_resident_bytes(),
+            "peak_device_bytes": machine.peak_device_bytes(),
+            "changed_environment": self.changed_environment,
+            "packages": [name for name in self.session.settings["preloadable"] if name in sys.modules],
+            "downloads_read": [real_path(self.session.spec, path) for path in self.read_in_setup],
+            "first_work_time": self.first_work_time,
+        }
+
+
+observe = Scout

@@ -1,0 +1,173 @@
+"""Makes every mount read-only, then lays throwaway overlays where the script writes."""
+
+import contextlib
+import ctypes
+import errno
+import functools
+import os
+import re
+import shutil
+import struct
+import sys
+import tempfile
+from typing import Any
+
+from .imports import when_imported
+from .landlock import checked, system_call
+from .spec import Spec
+
+CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
+MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
+MOUNT_SETATTR, AT_FDCWD, AT_RECURSIVE, READ_ONLY = 442, -100, 0x8000, 1
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+WRITTEN_ARGUMENT = {"os.mkdir": 0, "os.remove": 0, "os.rmdir": 0, "shutil.rmtree": 0, "sqlite3.connect": 0}
+WRITTEN_ARGUMENT |= {"os.rename": 1, "os.symlink": 1, "os.link": 1, "os.chmod": 0, "os.utime": 0, "os.truncate": 0}
+
+
+def enter(spec: Spec) -> None:
+    _unshare()
+    _mount("none", "/", None, MS_REC | MS_PRIVATE)
+    _mount(spec.folder, spec.folder, None, MS_BIND)
+    _set_read_only("/", True, AT_RECURSIVE)
+    _set_read_only(spec.folder, False)
+    for path in ("/dev", "/dev/shm", "/dev/pts", "/proc"):
+        with contextlib.suppress(OSError):
+            _set_read_only(path, False)
+    for path in (spec.root, spec.cwd, *map(os.path.dirname, spec.files)):
+        _cover(spec, path, even_if_writable=True)
+    for path in (os.path.expanduser("~"), "/tmp", *spec.writable):
+        with contextlib.suppress(OSError):  # it stays read-only, and a write there is refused by name
+            _cover(spec, path)
+
+
+def cover_writes_on_demand(spec: Spec) -> None:
+    def cover(path: Any) -> None:
+        if isinstance(path, str | bytes | os.PathLike) and "__pycache__" not in os.fsdecode(path):
+            with contextlib.suppress(OSError, ValueError):
+                _cover(spec, os.fsdecode(path))
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            if arguments[2] & WRITING:
+                cover(arguments[0])
+        elif event in WRITTEN_ARGUMENT:
+            cover(arguments[WRITTEN_ARGUMENT[event]])
+
+    def cover_saves(torch: Any) -> None:
+        save = torch.save
+
+        @functools.wraps(save)
+        def covered_save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+            cover(f)  # torch opens the file in C++, which raises no audit event
+            return save(obj, f, *args, **kwargs)
+
+        torch.save = covered_save
+
+    sys.addaudithook(audit)
+    when_imported("torch", cover_saves)
+    os.rename, os.replace = _moving_folders(os.rename), _moving_folders(os.replace)
+
+
+def _moving_folders(rename: Any) -> Any:
+    """overlayfs cannot rename a folder of its lower layer."""
+
+    @functools.wraps(rename)
+    def move(src: Any, dst: Any, **options: Any) -> None:
+        try:
+            rename(src, dst, **options)
+        except OSError as error:
+            if error.errno != errno.EXDEV or not os.path.isdir(src):
+                raise
+            shutil.copytree(src, dst, symlinks=True)
+            shutil.rmtree(src)
+
+    return staticmethod(move)  # like the built-in, it must not bind when a class holds it
+
+
+def _unshare() -> None:
+    if sys.platform != "linux":
+        raise OSError(errno.ENOSYS, "overlays need Linux")
+    libc, user, group = ctypes.CDLL(None, use_errno=True), os.geteuid(), os.getegid()
+    if libc.unshare(CLONE_NEWNS) == 0:
+        return  # root keeps its view of other users' files
+    checked("user namespaces", libc.unshare(CLONE_NEWUSER | CLONE_NEWNS))
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
+        with open(f"/proc/self/{name}", "w") as file:
+            file.write(text)
+
+
+def _cover(spec: Spec, path: str, even_if_writable: bool = False) -> None:
+    folder = os.path.realpath(path)
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    # A project under /dev/shm is writable without having been covered.
+    uncovered = even_if_writable and folder.startswith("/dev/") and not _within(folder, _overlays)
+    if not uncovered and not os.statvfs(folder).f_flag & os.ST_RDONLY:
+        return
+    mounts = [point for point in _mount_points() if not _within(point, [spec.folder])]
+    top = _highest_coverable(folder, mounts)
+    if top == "/":
+        raise OSError(errno.EROFS, "the root folder cannot be overlaid")
+    _overlay(spec, top, [point for point in mounts if point != top and _within(point, [top])])
+
+
+_overlays: list[str] = []
+
+
+def _within(path: str, folders: list[str]) -> bool:
+    return any(path == folder or path.startswith(folder + "/") for folder in folders)
+
+
+def _mount_points() -> list[str]:
+    with open("/proc/self/mountinfo", "rb") as table:
+        escaped = [line.split()[4] for line in table]
+    return [os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), point)) for point in escaped]
+
+
+def _highest_coverable(folder: str, mounts: list[str]) -> str:
+    """One wide overlay keeps renames working. It cannot span mounts, or copy up another owner's folder."""
+    while folder not in mounts and (parent := os.path.dirname(folder)) not in ("/", "/dev/shm"):
+        status = os.stat(folder)
+        if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
+            break
+        if any(point.startswith(parent + "/") for point in mounts):
+            break
+        folder = parent
+    return folder
+
+
+def _overlay(spec: Spec, top: str, inner_mounts: list[str]) -> None:
+    layer = tempfile.mkdtemp(prefix="layer", dir=spec.folder)
+    upper, work = os.path.join(layer, "upper"), os.path.join(layer, "work")
+    os.mkdir(upper)
+    os.mkdir(work)
+    os.chmod(upper, os.stat(top).st_mode)
+    with open(os.path.join(layer, "top"), "wb") as note:
+        note.write(os.fsencode(top))
+    with contextlib.ExitStack() as handles:
+
+        def pinned(path: str) -> str:
+            """A name for the folder that outlasts the mount and needs no escaping."""
+            handle = os.open(path, os.O_PATH)
+            handles.callback(os.close, handle)
+            return f"/proc/self/fd/{handle}"
+
+        lower = ":".join(pinned(path) for path in (spec.downloads + top, top) if os.path.isdir(path))
+        kept = {point: pinned(point) for point in (*inner_mounts, spec.folder) if _within(point, [top])}
+        options = f"lowerdir={lower},upperdir={pinned(upper)},workdir={pinned(work)},userxattr,volatile"
+        _mount("overlay", top, "overlay", 0, options)
+        for point, source in sorted(kept.items()):
+            _mount(source, point, None, MS_BIND | MS_REC)
+    _overlays.append(top)
+    with contextlib.suppress(OSError):
+        os.chdir(os.getcwd())
+
+
+def _mount(source: str, target: str, kind: str | None, flags: int, options: str = "") -> None:
+    arguments = os.fsencode(source), os.fsencode(target), kind and kind.encode(), ctypes.c_ulong(flags)
+    checked(f"mounting {target}", ctypes.CDLL(None, use_errno=True).mount(*arguments, options.encode()))
+
+
+def _set_read_only(path: str, read_only: bool, flags: int = 0) -> None:
+    attributes = struct.pack("4Q", READ_ONLY * read_only, READ_ONLY * (not read_only), 0, 0)
+    system_call("mount_setattr", MOUNT_SETATTR, AT_FDCWD, os.fsencode(path), flags, attributes, len(attributes))

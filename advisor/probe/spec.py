@@ -1,0 +1,40 @@
+"""What the launcher asks of one run."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Spec:
+    path: str
+    mode: str
+    target: str
+    is_module: bool
+    arguments: list[str]
+    cwd: str
+    root: str
+    folder: str
+    """The run's own scratch."""
+    port: int
+    token: str
+    tier: str
+    downloads: str
+    """A tree, laid out by absolute path, of what the first run downloaded."""
+    writable: list[str]
+    files: dict[str, str]
+    """Patched sources: the real path, and the file that holds its new bytes."""
+    hidden_variables: list[str]
+    stdin: str | None = None
+    launcher: list[str] = field(default_factory=list)
+    """Options for torchrun, if it starts the script."""
+    seed_offset: int = 0
+    override_seeds: bool = False
+    preview: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The mode's own settings."""
+
+    @classmethod
+    def load(cls, path: str) -> "Spec":
+        with open(path, encoding="utf-8") as file:
+            return cls(path, **json.load(file))

@@ -1,0 +1,183 @@
+"""Gets from a script to its recordings: scout, survey, profile. Runs again where our own meddling broke a run."""
+
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from advisor.features import shortening
+from advisor.features.kineto import read_traces
+from advisor.features.structure import plan_from
+from advisor.launch.downloads import keep_downloads
+from advisor.launch.launcher import PRELOADABLE, Launcher
+from advisor.launch.run import RunFailed, TierUnavailable
+from advisor.model.base import AdvisorError
+from advisor.model.job import Job
+from advisor.model.profile import ModuleTime
+from advisor.model.recording import Profiling, Survey
+from advisor.model.scouting import Outcome, Plan, Scouting
+from advisor.model.trace import TraceProfile
+
+SCOUT_SECONDS = 12
+MOST_ATTEMPTS = 5
+GRAPH_ERRORS = ("backward through the graph a second time", "modified by an inplace operation")
+REFUSED_WRITE = re.compile(r"(?:Read-only file system|Permission denied)[^'\"\n]*['\"](/[^'\"\n]+)")
+NO_GPU = re.compile(
+    "no NVIDIA driver|not compiled with CUDA|No CUDA GPUs|No HIP GPUs|CUDA driver version is insufficient|"
+    r"cuda\.is_available\(\)|dummy base class|no attribute '_cuda_|torch\.cuda\.\w+Tensor not available"
+)
+NO_STEP = (
+    "The script ran to its end, but no step was seen: no loop called a model, ran a backward pass or stepped an "
+    "optimizer more than once. Check that its arguments make it train or infer, and that it does so in its own process."
+)
+
+
+class ScriptCrashed(AdvisorError):
+    def __init__(self, traceback: str, hint: str = "Mend that, then check again.") -> None:
+        super().__init__(f"The script crashed:\n\n{traceback.strip()}\n\n{hint}")
+
+
+@dataclass
+class Prober:
+    launcher: Launcher
+    job: Job
+    progress: Callable[[str], None]
+    notes: list[str] = field(default_factory=list)
+    whole: set[str] = field(default_factory=set)
+    """Loops that the script cannot do without any iteration of."""
+
+    def scout(self) -> tuple[Scouting, Plan]:
+        self.progress("Running the script to find its steps")
+        self.launcher.preload(PRELOADABLE[:3])
+        for _ in range(MOST_ATTEMPTS + 2):
+            scouting = self._scout_once()
+            plan = plan_from(scouting, self.whole)
+            remedies = (self._began_preview, self._opened_up, self._spared_a_loop, self._missed_training)
+            if not any(remedy(scouting) for remedy in remedies):
+                break
+        if scouting.error and not (plan and is_graph_error(scouting.error)):
+            raise self._crash(scouting.error)
+        if not plan:
+            raise AdvisorError(NO_STEP)
+        self.launcher.preload(scouting.packages)
+        self.launcher.start_forking(not scouting.changed_environment and not self.job.launcher)
+        return scouting, plan
+
+    def survey(self, scouting: Scouting, plan: Plan) -> tuple[Survey, Plan]:
+        """The plan comes back with what this run learned about which loops may be cut."""
+        self.progress("Surveying two short epochs")
+        for _ in range(MOST_ATTEMPTS + 1):
+            plan = plan_from(scouting, self.whole) or plan
+            try:
+                with self.launcher.start(self.job, "survey", shortening.survey_settings(plan)) as run:
+                    run.wait()
+                    survey = run.recordings(Survey)[0]
+            except RunFailed:
+                if not self._stopped_forking():
+                    raise
+                continue
+            if not survey.error or (scouting.error and is_graph_error(survey.error)):
+                return survey, plan
+            if not (self._opened_up(survey) or self._spared_a_loop(survey) or self._stopped_forking()):
+                break
+        raise self._crash(survey.error or "")
+
+    def profile(self, plan: Plan, keep_as: Path) -> tuple[list[ModuleTime], TraceProfile | None]:
+        self.progress("Profiling a few steps")
+        try:
+            with self.launcher.start(self.job, "profile", shortening.profile_settings(plan)) as run:
+                run.wait()
+                modules, traces = run.recordings(Profiling)[0].modules, sorted(run.folder.glob("trace*.json"))
+                if not traces:
+                    raise RunFailed("the script ended before the profiled steps")
+                shutil.copyfile(traces[0], keep_as)
+                return modules, read_traces(traces)
+        except AdvisorError as error:
+            self.notes.append(f"Operators were not measured: {str(error).splitlines()[0]}")
+            return [], None
+
+    def _scout_once(self) -> Scouting:
+        settings = {
+            "whole": sorted(self.whole),
+            "seconds": SCOUT_SECONDS,
+            "in_lockstep": self.job.ranks > 1,
+            "preloadable": PRELOADABLE,
+        }
+        while True:
+            try:
+                with self.launcher.start(self.job, "scout", settings) as run:
+                    run.wait()
+                    scouting = run.recordings(Scouting)[0]
+                    if scouting.error and scouting.error.startswith("The script called exit"):
+                        said = "\n".join(run.output("stderr").splitlines()[-12:])
+                        scouting = scouting.model_copy(update={"error": f"{said}\n{scouting.error}"})
+                    if scouting.downloads_read:
+                        run.end()
+                        keep_downloads(run.folder, scouting, self.launcher.downloads)
+                    return scouting
+            except TierUnavailable as error:
+                tier = self.launcher.tiers.pop(0)
+                if not self.launcher.tiers:
+                    raise AdvisorError(
+                        f"The `{tier}` isolation is not available here ({error}), so the script was not run. "
+                        "`--isolation mirror` works without the kernel's help, and protects your files less well."
+                    ) from error
+
+    def _began_preview(self, run: Outcome) -> bool:
+        if self.job.preview or not NO_GPU.search((run.error or "").strip().rpartition("\n  ")[2]):
+            return False
+        self.job = replace(self.job, preview=True)
+        self.notes.append(
+            "This is a preview. The script asks for a GPU and this machine has none, so it ran on the CPU while "
+            "we tracked what would be on the device. Times are the CPU's, and no GPU gain was measured."
+        )
+        return True
+
+    def _opened_up(self, run: Outcome) -> bool:
+        """Cover a folder that a write was refused in, for the next attempt."""
+        paths = [path for path in REFUSED_WRITE.findall(run.error or "") if path not in self.launcher.writable]
+        self.launcher.writable += paths
+        return bool(paths) and self.launcher.tiers[0] == "overlay"
+
+    def _spared_a_loop(self, run: Outcome) -> bool:
+        """A crash after we ended a loop early may be our doing, so that loop is left whole from now on."""
+        if not run.error or not run.cut:
+            return False
+        if not self.whole:
+            self.notes.append(
+                f"With a loop shortened the script failed ({run.error.strip().splitlines()[-1][:200]}), "
+                "so that loop was left whole, and the code after it may not have been reached."
+            )
+        self.whole |= set(run.cut[-1:] if len(self.whole) < MOST_ATTEMPTS - 2 else run.cut)
+        return True
+
+    def _missed_training(self, scouting: Scouting) -> bool:
+        """Training may begin late in a loop that we took for inference and cut."""
+        if scouting.error or not scouting.optimizers or any(path.backward for path in scouting.paths):
+            return False
+        self.whole |= set(scouting.cut)
+        return bool(scouting.cut)
+
+    def _stopped_forking(self) -> bool:
+        forked = self.launcher.forks
+        self.launcher.start_forking(False)
+        return forked
+
+    def cleaned(self, traceback: str) -> str:
+        """With the user's own paths in place of the mirror's."""
+        return re.sub(re.escape(str(self.launcher.scratch)) + r"[/\\]\d+[/\\]fs", "", traceback)
+
+    def _crash(self, traceback: str) -> ScriptCrashed:
+        traceback = self.cleaned(traceback)
+        if refused := REFUSED_WRITE.search(traceback):
+            return ScriptCrashed(
+                traceback,
+                f"If the script may write to {refused[1]} when you run it, the `{self.launcher.tiers[0]}` isolation "
+                "refused that write to keep your files safe. Point this output at a folder inside the project.",
+            )
+        return ScriptCrashed(traceback)
+
+
+def is_graph_error(traceback: str) -> bool:
+    return any(message in traceback for message in GRAPH_ERRORS)

@@ -1,0 +1,109 @@
+"""Sets up comparisons and gate checks between sets of fixes, and knows what they cost."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import psutil
+
+from advisor.engine.evidence import Probed
+from advisor.engine.rule import Fix
+from advisor.launch.launcher import Launcher
+from advisor.model.base import Edit
+from advisor.model.job import Job
+from advisor.model.recording import Survey
+from advisor.model.report import GateResult, Summary
+from advisor.model.scouting import Plan
+from advisor.trials.gate import Gate
+from advisor.trials.schedule import schedule_for
+from advisor.trials.timing import Comparison, Side
+
+SHORTEST_PATIENCE_SECONDS = 15
+
+
+@dataclass
+class Bench:
+    launcher: Launcher
+    probed: Probed
+    summary: Summary
+    pace: float = 1.0
+    """The time of the script with the kept fixes, over the original's."""
+    gate: Gate = field(init=False)
+    _overrun: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.gate = Gate(self.launcher, self.probed.plan)
+
+    @property
+    def start_seconds(self) -> float:
+        """What one run takes to reach its first step."""
+        return self.probed.survey.setup_seconds
+
+    def job(self, fixes: Sequence[Fix]) -> Job:
+        options = {flag: value for fix in fixes for flag, value in fix.options.items()}
+        return self.probed.job.patched(self.probed.project.patched(edits_of(fixes)), options)
+
+    def comparison(self, before: Sequence[Fix], after: Sequence[Fix]) -> Comparison:
+        plan, survey = self.probed.plan, self.probed.survey
+        pace = self.pace if before else 1.0
+        stalled = (self.summary.loader_wait_share or 0) > 0.1
+        original = max((loader.workers for loader in survey.loaders if loader.in_step and stalled), default=0)
+        workers = [max((fix.workers for fix in fixes if fix.workers), default=original) for fixes in (before, after)]
+        own_lengths = any(fix.changes_batches for fix in after)
+        alternate = can_alternate(plan, survey, self.summary, self.probed.job) and max(workers) <= 4 and not own_lengths
+        alternate &= self.launcher.tiers[0] != "mirror"
+        if alternate:
+            workers = [math.lcm(*(max(1, count) for count in workers))] * 2
+        paces = [pace, pace if alternate else self.pace / max(1, workers[1] / max(1, workers[0]))]
+        first, second = (schedule_for(plan, p, w, own_lengths=own_lengths) for p, w in zip(paces, workers, strict=True))
+        sides = Side(self.job(before), first), Side(self.job(after), second, self._patience(after))
+        return Comparison(self.launcher, *sides, alternate)
+
+    def add_pair(self, comparison: Comparison) -> None:
+        planned = self._planned(comparison)
+        comparison.add_pair()
+        self._overrun.append(comparison.seconds[-1] - planned)
+
+    def check(self, before: Sequence[Fix], fix: Fix) -> GateResult:
+        after = [*before, fix]
+        self.gate.patience = self._patience(after)
+        new_lines = self.probed.project.changed_lines(edits_of(before), edits_of(after))
+        return self.gate.check(self.job(before), self.job(after), fix, new_lines)
+
+    def pair_seconds(self, before: Sequence[Fix], after: Sequence[Fix]) -> float:
+        """What a pair is expected to take, corrected by what recent pairs took."""
+        starts = sum(fix.start_seconds for fix in (*before, *after))
+        overhead = min(self._overrun[-3:]) if self._overrun else 2 * self.start_seconds
+        return self._planned(self.comparison(before, after)) + max(overhead, 0.2, starts)
+
+    def gate_seconds(self, before: Sequence[Fix], fix: Fix) -> float:
+        steps = min(self.gate.settings["most_steps"], 8) * self.probed.plan.step_seconds * self.pace
+        each = fmean(self.gate.seconds[-2:]) if self.gate.seconds else self.start_seconds + steps
+        return fix.start_seconds + each * (1 if self.gate.has_run(self.job(before)) else 2)
+
+    def _planned(self, comparison: Comparison) -> float:
+        return comparison.before.schedule.seconds + comparison.after.schedule.seconds
+
+    def _patience(self, fixes: Sequence[Fix]) -> float:
+        """A candidate that hangs must not take the whole budget with it."""
+        plan = self.probed.plan
+        slowest = max(loop.seconds for loop in plan.loops.values() if loop.role in ("step", "beside"))
+        starts = self.start_seconds + sum(fix.start_seconds for fix in fixes)
+        return SHORTEST_PATIENCE_SECONDS + 4 * starts + 10 * slowest
+
+
+def edits_of(fixes: Sequence[Fix]) -> list[Edit]:
+    return [edit for fix in fixes for edit in fix.edits]
+
+
+def can_alternate(plan: Plan, survey: Survey | None, summary: Summary, job: Job) -> bool:
+    """Not where two copies would not fit, or where steps wait on outside I/O, which no pause holds up."""
+    gpu = survey.settings.gpu if survey and survey.settings else None
+    fits_host = 2.4 * job.ranks * (summary.peak_memory_bytes or 0) < psutil.virtual_memory().available
+    fits_gpu = not summary.peak_gpu_memory_bytes or bool(gpu and 2.6 * summary.peak_gpu_memory_bytes < 0.9 * gpu.bytes)
+    loaders = [loader for loader in survey.loaders if loader.in_step] if survey else []
+    fetches = [loader.dataset.fetch if loader.dataset else None for loader in loaders]
+    computes = bool(fetches) and all(fetch and fetch.cpu_seconds > 0.7 * fetch.seconds for fetch in fetches)
+    waits = plan.loops[plan.step].data_seconds > 0.2 * plan.step_seconds and not computes
+    return fits_host and fits_gpu and not waits

@@ -1,0 +1,108 @@
+"""What a timing run does: how long it warms up, how it is sliced, and where loops are cut."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from advisor.features.shortening import OTHER_ITERATIONS, SLOW_STEP_SECONDS, library_event
+from advisor.model.scouting import LoopPlan, Plan
+
+SLICE_SECONDS = 0.06
+SHORTEST_RUN_SECONDS, LONGEST_RUN_SECONDS = 0.5, 2.0
+GROWING_EPOCH_SECONDS = 4.0
+"""Where steps slow down as an epoch goes on, its start says little, so an epoch up to this long is run whole."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    unit: Literal["epoch", "step"]
+    settings: dict[str, Any]
+    seconds: float
+    """What one run is expected to take."""
+
+
+def schedule_for(
+    plan: Plan, pace: float = 1.0, workers: int = 0, by_steps: bool = False, own_lengths: bool = False
+) -> Schedule:
+    """`pace` is this version's time over the original's. `workers` deliver batches in rounds, which slices cover."""
+    seconds = min(max(SHORTEST_RUN_SECONDS, plan.setup_seconds / 3), LONGEST_RUN_SECONDS)
+    planner = _Planner(plan, pace, workers, seconds, own_lengths)
+    by_epochs = bool(plan.regular_epochs and not by_steps)
+    unit, loops = (plan.epoch, planner.by_epochs()) if by_epochs else (plan.step, planner.by_steps())
+    settings = {"unit": unit, "loops": loops, "idle_steps": plan.idle_steps, "library_event": library_event(plan)}
+    return Schedule("epoch" if by_epochs else "step", settings, planner.expected)
+
+
+@dataclass
+class _Planner:
+    plan: Plan
+    pace: float
+    workers: int
+    seconds: float
+    own_lengths: bool
+    expected: float = 0
+
+    def by_steps(self) -> dict[str, dict[str, Any]]:
+        step, cycle = self.plan.loops[self.plan.step], self.plan.cycle
+        warm = max(self._warm(step), self.workers + 1)
+        available = max(cycle, (self.plan.job_steps or 10**9) - warm - self.plan.idle_steps)
+        stride = min(self._stride(step), cycle * max(1, available // 3 // cycle))
+        limit = stride * max(1, min(self._slices(step, stride, self.seconds), available // stride))
+        self.expected += (warm + limit) * step.seconds * self.pace
+        others = {key: self._unsampled(loop) for key, loop in self.plan.loops.items() if loop.role == "inner"}
+        beside = {key: _pace(self._warm(loop)) for key, loop in self.plan.loops.items() if self._is_evaluation(loop)}
+        return others | beside | {self.plan.step: _pace(warm, stride, limit)}
+
+    def by_epochs(self) -> dict[str, dict[str, Any]]:
+        assert self.plan.epoch and self.plan.epoch_seconds
+        epoch = self.plan.epoch_seconds * self.pace
+        whole = epoch <= (GROWING_EPOCH_SECONDS if self.plan.slows_down else 1.3 * self.seconds)
+        rounds = max(1, min(round(self.seconds / epoch), (self.plan.epochs or 10**9) - 1))
+        stride = max(1, min(round(SLICE_SECONDS / epoch), rounds // 3))
+        paces = {self.plan.epoch: _pace(1, stride, rounds // stride * stride)}
+        for key, loop in self.plan.loops.items():
+            if loop.role == "inner":
+                paces[key] = self._unsampled(loop)
+            elif loop.role in ("step", "beside"):
+                paces[key] = self._sampled(loop, epoch, whole, rounds)
+        return paces
+
+    def _sampled(self, loop: LoopPlan, epoch: float, whole: bool, rounds: int) -> dict[str, Any]:
+        warm = self._warm(loop) if loop.may_cut else None
+        stride, length = self._stride(loop), loop.length or 0
+        limit = 1 + stride * self._slices(loop, stride, self.seconds * length * loop.seconds * self.pace / epoch)
+        cut = loop.may_cut and not whole and limit < length
+        self.expected += ((warm or length) + rounds * (limit if cut else length)) * loop.seconds * self.pace
+        sliced = cut or (loop.length and epoch > 2 * SLICE_SECONDS)
+        return _pace(
+            warm, stride if sliced else None, limit if cut else None, None if self.own_lengths else loop.length
+        )
+
+    def _unsampled(self, loop: LoopPlan) -> dict[str, Any]:
+        if not (loop.was_cut and loop.may_cut):
+            return _pace(None)
+        return _pace(2, OTHER_ITERATIONS - 1, OTHER_ITERATIONS, loop.length)
+
+    def _is_evaluation(self, loop: LoopPlan) -> bool:
+        return loop.role == "beside" and loop.may_cut and loop.was_cut
+
+    def _warm(self, loop: LoopPlan) -> int:
+        cycle = self.plan.cycle if loop.role == "step" else 1
+        return (
+            cycle if loop.seconds * self.pace > SLOW_STEP_SECONDS or cycle > 2 else cycle * (2 + (loop.seconds < 0.05))
+        )
+
+    def _stride(self, loop: LoopPlan) -> int:
+        group = math.lcm(self.plan.cycle if loop.role == "step" else 1, max(1, self.workers))
+        return group * math.ceil(SLICE_SECONDS / (group * loop.seconds * self.pace))
+
+    def _slices(self, loop: LoopPlan, stride: int, seconds: float) -> int:
+        each = stride * loop.seconds * self.pace
+        fewest = 2 if each > SLOW_STEP_SECONDS or loop.role != "step" else 4
+        return max(fewest, round(seconds / each))
+
+
+def _pace(
+    warm: int | None, stride: int | None = None, limit: int | None = None, length: int | None = None
+) -> dict[str, Any]:
+    return {"warm": warm, "stride": stride, "limit": limit, "length": length}

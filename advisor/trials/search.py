@@ -1,0 +1,335 @@
+"""Spends the budget: climbs a ladder of fixes, confirms the result on new runs, then tries the opt-in fixes."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import psutil
+
+from advisor.engine.outcomes import Candidate
+from advisor.engine.rule import Fix
+from advisor.launch.run import OutOfTime, RunFailed
+from advisor.model.report import GateResult, Measurement, OptionalFix, Recommendation, Trial, TrialState
+from advisor.patching.source import Declined
+from advisor.trials import statistics
+from advisor.trials.bench import Bench, edits_of
+from advisor.trials.gate import weakest
+from advisor.trials.timing import Comparison, SideFailed
+
+CONFIRMATION_PAIRS = 4
+MOST_RUNG_PAIRS = 6
+GRACE = 1.08
+"""A run under way may finish within this much of the budget."""
+PREVIEW = "Measuring it takes a GPU, and this machine has none."
+WORTHWHILE = math.log(statistics.FLOOR)
+
+
+@dataclass
+class Attempt:
+    """One candidate's way through the search."""
+
+    candidate: Candidate
+    fix: Fix
+    state: TrialState = "out of budget"
+    reason: str = "The check ended before it was tried."
+    measurement: Measurement | None = None
+    gate: GateResult | None = None
+    seconds: float = 0
+    budget_needed: float | None = None
+
+    def ends(self, state: TrialState, reason: str) -> None:
+        self.state, self.reason = state, reason
+
+
+@dataclass
+class Search:
+    bench: Bench
+    budget: float
+    progress: Callable[[str], None]
+    attempts: list[Attempt] = field(default_factory=list)
+    ladder: list[Attempt] = field(default_factory=list)
+    confirmation: Comparison | None = None
+    _end: float = 0
+    _shortfall: float = 0
+
+    @property
+    def kept(self) -> list[Fix]:
+        return [attempt.fix for attempt in self.ladder]
+
+    def run(self, candidates: Sequence[Candidate]) -> None:
+        ordered = sorted(candidates, key=lambda each: (not each.alternatives[0].steadies_timing, -each.expected_gain))
+        self.attempts = [Attempt(candidate, candidate.alternatives[0]) for candidate in ordered]
+        self._end = time.monotonic() + self.budget
+        self.bench.launcher.deadline = time.monotonic() + GRACE * self.budget
+        for attempt in self.attempts:
+            if reason := attempt.fix.unmeasurable or (self.bench.probed.job.preview and PREVIEW):
+                attempt.ends("not measured", reason)
+        triable = [attempt for attempt in self.attempts if attempt.state != "not measured"]
+        if self.bench.probed.survey.error:
+            for attempt in triable:
+                self._guarded(attempt, self._try_repair)
+            return
+        rungs = [attempt for attempt in triable if attempt.fix.effect != "training"]
+        for index, attempt in enumerate(rungs):
+            self._guarded(attempt, lambda attempt, left=len(rungs) - index: self._try_rung(attempt, left))  # type: ignore[misc]
+        self._try_small_gains_together()
+        self._confirm()
+        for attempt in triable:
+            if attempt.fix.effect == "training" or attempt.state == "optional":
+                self._guarded(attempt, self._try_opt_in)
+
+    def _guarded(self, attempt: Attempt, action: Callable[[Attempt], None]) -> None:
+        """Whatever happens to a candidate becomes its reason, and the search goes on."""
+        started = time.monotonic()
+        self.progress(f"Trying {attempt.candidate.rule} ({max(0, self._end - started):.0f} s of the budget left)")
+        try:
+            action(attempt)
+        except Declined as reason:
+            attempt.ends("rejected", f"It cannot be combined with the fixes kept: {reason}.")
+        except SideFailed as failure:
+            blamed = "" if failure.side else "The script without it could not be timed. "
+            attempt.ends("rejected" if failure.side else "inconclusive", f"{blamed}{failure}")
+        except RunFailed as failure:
+            attempt.ends("inconclusive", f"The script without it could not be checked. {str(failure).splitlines()[0]}")
+        except OutOfTime:
+            self._did_not_fit(attempt, 3 * (time.monotonic() - started))
+        finally:
+            attempt.seconds += time.monotonic() - started
+
+    def _did_not_fit(self, attempt: Attempt, seconds: float) -> None:
+        self._shortfall += seconds
+        attempt.budget_needed = 10 * math.ceil((self.budget + self._shortfall) / 10)
+        attempt.ends("out of budget", f"Trying it takes about {seconds:.0f} s, which the budget did not leave.")
+
+    def _spare_seconds(self, extra: Sequence[Fix] = ()) -> float:
+        """What is left once confirming the ladder and trying the weighty opt-in fixes are paid for."""
+        pair = self.bench.pair_seconds([], [*self.kept, *extra])
+        pairs = CONFIRMATION_PAIRS if CONFIRMATION_PAIRS * pair < 0.35 * self.budget else CONFIRMATION_PAIRS - 1
+        return self._end - time.monotonic() - pairs * pair - self._kept_for_opt_ins()
+
+    def _kept_for_opt_ins(self) -> float:
+        weighty = [a for a in self.attempts if a.fix.effect == "training" and a.candidate.expected_gain > 0.25]
+        pair = self.bench.pair_seconds([], self.kept)
+        return min(0.4 * self.budget, len(weighty) * (CONFIRMATION_PAIRS + 1) * pair)
+
+    def _try_rung(self, attempt: Attempt, candidates_left: int) -> None:
+        rule, kept = attempt.candidate.rule, self.kept
+        for earlier in self.ladder:
+            if rule in earlier.fix.replaces or earlier.candidate.rule in attempt.fix.replaces:
+                attempt.ends("rejected", f"It does not go with the `{earlier.candidate.rule}` fix, which was kept.")
+                return
+        pair, gate = self.bench.pair_seconds(kept, [*kept, attempt.fix]), self.bench.gate_seconds(kept, attempt.fix)
+        spare = self._spare_seconds([attempt.fix])
+        if spare < pair + gate:
+            self._did_not_fit(attempt, 2 * pair + gate + max(0, -spare) * (not self._shortfall))
+            return
+        share = max(spare / candidates_left, spare * min(0.6, attempt.candidate.expected_gain))
+        comparison = self._best_alternative(attempt, time.monotonic() + share - gate)
+        self._judge(attempt, comparison)
+
+    def _best_alternative(self, attempt: Attempt, until: float) -> Comparison:
+        """One pair for each alternative, then more for the leader until it has clearly won or lost."""
+        kept, tried, failure = self.kept, list[tuple[Fix, Comparison]](), None
+        for fix in attempt.candidate.alternatives:
+            if tried and time.monotonic() + 2 * fmean(tried[-1][1].seconds) > until:
+                break
+            comparison = self.bench.comparison(kept, [*kept, fix])
+            try:
+                self.bench.add_pair(comparison)
+                tried.append((fix, comparison))
+            except SideFailed as error:
+                failure = error
+        if not tried:
+            assert failure
+            raise failure
+        while True:
+            # An alternative further down the list asks more of the machine, and must earn that.
+            ranked = [(fmean(each.logs) - 0.01 * rank, fix, each) for rank, (fix, each) in enumerate(tried)]
+            _, attempt.fix, leader = max(ranked, key=lambda entry: entry[0])
+            if _is_clear(leader.logs, attempt.fix) or time.monotonic() + fmean(leader.seconds) > until:
+                return leader
+            self.bench.add_pair(leader)
+
+    def _judge(self, attempt: Attempt, comparison: Comparison) -> None:
+        measured = attempt.measurement = comparison.measurement()
+        gain, error = statistics.standing(comparison.logs)
+        faster = gain > WORTHWHILE and gain > (1.6 if measured.pairs >= MOST_RUNG_PAIRS else 1.2) * error
+        if not faster and not (attempt.fix.frees_memory and gain + 2 * error > 0 and gain > -3 * WORTHWHILE):
+            lost = gain + error < WORTHWHILE
+            attempt.ends("rejected" if lost else "inconclusive", _no_gain(gain, measured.pairs))
+        elif unpaid := self._unpaid_start(measured):
+            attempt.ends("rejected", unpaid)
+        elif self._passes_gate(attempt):
+            if greedy := self._too_much_memory(measured):
+                attempt.ends("optional", greedy)
+            else:
+                attempt.ends("kept", "It is faster." if faster else "It frees memory, and is no slower.")
+                self.ladder.append(attempt)
+                self.bench.pace /= math.exp(gain)
+
+    def _passes_gate(self, attempt: Attempt) -> bool:
+        attempt.gate = self.bench.check(self.kept, attempt.fix)
+        if failed := [check for check in attempt.gate.checks if not check.passed]:
+            attempt.ends("rejected", f"The gate refused it. {failed[0].detail}")
+        return attempt.gate.passed
+
+    def _unpaid_start(self, measured: Measurement) -> str | None:
+        plan = self.bench.probed.plan
+        units = plan.epochs if measured.unit == "epoch" else plan.job_steps
+        saved = (measured.before_ms - measured.after_ms) / 1000
+        if not units or measured.one_off_seconds < max(0.5, 0.2 * self.bench.start_seconds, saved * units):
+            return None
+        return f"It adds {measured.one_off_seconds:.1f} s at the start, and saves {saved * units:.1f} s over the job."
+
+    def _too_much_memory(self, measured: Measurement) -> str | None:
+        first = next((attempt.measurement for attempt in self.ladder if attempt.measurement), measured)
+        added = measured.after_memory_bytes - first.before_memory_bytes
+        if added <= max(10**9, 0.05 * psutil.virtual_memory().total):
+            return None
+        return f"It needs {added / 10**9:.1f} GB more memory."
+
+    def _try_small_gains_together(self) -> None:
+        """Gains too small to show alone may show as one rung."""
+        leaning = [a for a in self.attempts if a.state == "inconclusive" and a.measurement and not a.fix.replaces]
+        leaning = [a for a in leaning if a.measurement and a.measurement.after_ms < a.measurement.before_ms]
+        kept, fixes = self.kept, [attempt.fix for attempt in leaning]
+        if not leaning or any(a.candidate.rule in fix.replaces for a in leaning for fix in kept):
+            return
+        with contextlib.suppress(Declined, SideFailed, OutOfTime):
+            gates = sum(self.bench.gate_seconds(kept, fix) for fix in fixes)
+            pairs = int((self._spare_seconds(fixes) - gates) / self.bench.pair_seconds(kept, [*kept, *fixes]))
+            if pairs < 2:
+                return
+            self.progress(f"Trying {', '.join(attempt.candidate.rule for attempt in leaning)} once more")
+            comparison = self.bench.comparison(kept, [*kept, *fixes])
+            while len(comparison.pairs) < pairs and not (comparison.pairs and _is_clear(comparison.logs, None)):
+                self.bench.add_pair(comparison)
+            gain, error = statistics.standing(comparison.logs)
+            measured = comparison.measurement()
+            if gain < max(WORTHWHILE, 1.6 * error) or self._unpaid_start(measured) or self._too_much_memory(measured):
+                return
+            for attempt in leaning:
+                if self._passes_gate(attempt):
+                    attempt.ends("kept", f"Its gain showed in further runs, with {len(leaning) - 1} other small fixes.")
+                    self.ladder.append(attempt)
+
+    def _confirm(self) -> None:
+        if not self.ladder:
+            return
+        self.progress("Confirming the patch on new runs")
+        self.confirmation = self.bench.comparison([], self.kept)
+        until = self._end - self._kept_for_opt_ins()
+        with contextlib.suppress(SideFailed):
+            if all(attempt.fix.frees_memory and attempt.reason != "It is faster." for attempt in self.ladder):
+                until = min(until, time.monotonic() + CONFIRMATION_PAIRS * self.bench.pair_seconds([], self.kept))
+            self.confirmation.run_until_settled(until)
+
+    def _try_opt_in(self, attempt: Attempt) -> None:
+        """Measured together with the recommended patch, against the original."""
+        if not self.recommendation():
+            self._abandon_ladder()
+        reason = attempt.reason if attempt.state == "optional" else "It changes what is learned."
+        fixes = [*self.kept, attempt.fix]
+        needed = 2 * self.bench.pair_seconds([], fixes) + self.bench.gate_seconds(self.kept, attempt.fix)
+        if time.monotonic() + needed > self._end:
+            self._did_not_fit(attempt, needed)
+            return
+        if not self._passes_gate(attempt):
+            return
+        comparison = self.bench.comparison([], fixes)
+        comparison.run_until_settled(self._end)
+        if not comparison.pairs:
+            raise OutOfTime
+        attempt.measurement = comparison.measurement()
+        recommended = self.recommendation()
+        gain = fmean(comparison.logs) - math.log(recommended.speedup.estimate if recommended else 1)
+        frees = attempt.fix.frees_memory and attempt.measurement.verdict != "slower"
+        if frees or (attempt.measurement.verdict == "faster" and gain > WORTHWHILE):
+            attempt.ends("optional", reason)
+        else:
+            attempt.ends("inconclusive", _no_gain(gain, len(comparison.pairs)))
+
+    def _try_repair(self, attempt: Attempt) -> None:
+        """The original crashes, so there is nothing to time: a fix has only to run."""
+        if attempt.fix.effect != "training":
+            attempt.ends("inconclusive", "It cannot be measured while the script crashes.")
+        elif self._passes_gate(attempt):
+            attempt.ends("optional", "The script runs with it. It decides how far back gradients flow.")
+
+    def _abandon_ladder(self) -> None:
+        pairs = len(self.confirmation.pairs) if self.confirmation else 0
+        for attempt in self.ladder:
+            attempt.ends("inconclusive", f"It looked faster, but {pairs} new pairs of runs did not confirm a gain.")
+        self.ladder, self.confirmation = [], None
+
+    def recommendation(self) -> Recommendation | None:
+        if not self.confirmation or len(self.confirmation.pairs) < 2:
+            return None
+        measured, plan = self.confirmation.measurement(), self.bench.probed.plan
+        frees = any(fix.frees_memory for fix in self.kept) and measured.verdict != "slower"
+        if not measured.speedup or not (measured.verdict == "faster" or frees):
+            return None
+        job, units = self.bench.job(self.kept), plan.epochs if measured.unit == "epoch" else plan.job_steps
+        return Recommendation(
+            rules=list(dict.fromkeys(attempt.candidate.rule for attempt in self.ladder)),
+            gain="speed" if measured.verdict == "faster" else "memory",
+            effect=weakest([attempt.gate.effect for attempt in self.ladder if attempt.gate]),
+            speedup=measured.speedup,
+            measurement=measured,
+            diff=self.bench.probed.project.diff(edits_of(self.kept)),
+            command=job.command if job.arguments != self.bench.probed.job.arguments else None,
+            job_seconds_before=units * measured.before_ms / 1000 if units else None,
+            job_seconds_after=units * measured.after_ms / 1000 + max(0, measured.one_off_seconds) if units else None,
+        )
+
+    def results(self) -> tuple[list[Trial], Recommendation | None, list[OptionalFix]]:
+        """What has been shown so far. It may be asked for after an interruption."""
+        recommended = self.recommendation()
+        if not recommended:
+            self._abandon_ladder()
+        ordered = [*self.ladder, *(attempt for attempt in self.attempts if attempt.state != "kept")]
+        optional = [
+            OptionalFix(
+                rule=attempt.candidate.rule,
+                trial=index,
+                reason=attempt.reason,
+                speedup=attempt.measurement.speedup if attempt.measurement else None,
+                measurement=attempt.measurement,
+            )
+            for index, attempt in enumerate(ordered)
+            if attempt.state == "optional"
+        ]
+        return [self._trial(attempt) for attempt in ordered], recommended, optional
+
+    def _trial(self, attempt: Attempt) -> Trial:
+        return Trial(
+            rule=attempt.candidate.rule,
+            finding=attempt.candidate.finding,
+            title=attempt.fix.title,
+            effect=attempt.gate.effect if attempt.gate else attempt.fix.effect,
+            state=attempt.state,
+            reason=attempt.reason,
+            caveat=attempt.fix.caveat,
+            diff=self.bench.probed.project.diff(attempt.fix.edits),
+            edits=attempt.fix.edits,
+            options=attempt.fix.options,
+            measurement=attempt.measurement,
+            gate=attempt.gate,
+            seconds=attempt.seconds,
+            budget_needed=attempt.budget_needed,
+        )
+
+
+def _is_clear(logs: Sequence[float], fix: Fix | None) -> bool:
+    gain, error = statistics.standing(logs)
+    if len(logs) >= MOST_RUNG_PAIRS or gain + 2 * error < 0 or gain > 8 * error:
+        return True
+    harmless = bool(fix and fix.frees_memory) and gain > -WORTHWHILE
+    return len(logs) >= 2 and (harmless or gain > WORTHWHILE + 2.5 * error or gain + error < WORTHWHILE)
+
+
+def _no_gain(gain: float, pairs: int) -> str:
+    return f"No gain was shown: {math.exp(gain):.2f}x in {pairs} {'pair' if pairs == 1 else 'pairs'} of runs."

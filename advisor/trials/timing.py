@@ -1,0 +1,141 @@
+"""Times two versions of a script against each other, in fresh pairs of processes."""
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass, field
+from statistics import fmean, median
+
+from advisor.launch.launcher import Launcher
+from advisor.launch.run import OutOfTime, Run, RunFailed
+from advisor.model.job import Job
+from advisor.model.report import Measurement
+from advisor.model.scouting import Timing
+from advisor.trials import statistics
+from advisor.trials.schedule import Schedule
+
+MOST_PAIRS = 24
+
+
+class SideFailed(Exception):
+    """One of the two versions crashed, hung or was killed."""
+
+    def __init__(self, side: int, reason: str) -> None:
+        super().__init__(reason)
+        self.side = side
+
+
+@dataclass(frozen=True)
+class Side:
+    job: Job
+    schedule: Schedule
+    patience: float | None = None
+    """Seconds without a step after which it counts as hung, if less than the user's timeout."""
+
+
+@dataclass(frozen=True)
+class Result:
+    timing: Timing
+    memory_bytes: int
+
+    @property
+    def slices(self) -> list[float]:
+        return [seconds / self.timing.units for seconds in self.timing.slices]
+
+
+@dataclass
+class Comparison:
+    launcher: Launcher
+    before: Side
+    after: Side
+    alternate: bool
+    """Both alive and taking turns by slices. Otherwise one runs after the other."""
+    pairs: list[tuple[Result, Result]] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+
+    @property
+    def logs(self) -> list[float]:
+        return statistics.log_ratios([statistics.Slices(a.slices, b.slices) for a, b in self.pairs])
+
+    def add_pair(self) -> None:
+        started = time.monotonic()
+        order = [0, 1] if len(self.pairs) % 2 == 0 else [1, 0]
+        results = self._alternating(order) if self.alternate else self._in_turn(order)
+        self.pairs.append((results[0], results[1]))
+        self.seconds.append(time.monotonic() - started)
+
+    def run_until_settled(self, until: float) -> None:
+        """Take pairs for a claim, while another one fits before `until`."""
+        with contextlib.suppress(OutOfTime):
+            while len(self.pairs) < MOST_PAIRS and not statistics.is_settled(self.logs):
+                if len(self.pairs) >= 2 and time.monotonic() + fmean(self.seconds) > until:
+                    return
+                self.add_pair()
+
+    def measurement(self) -> Measurement:
+        logs, (before, after) = self.logs, zip(*self.pairs, strict=True)
+        before_ms = 1000 * median(sum(result.slices) for result in before)
+        return Measurement(
+            verdict=statistics.verdict(logs),
+            speedup=statistics.speedup(logs),
+            pairs=len(logs),
+            unit=self.before.schedule.unit,
+            before_ms=before_ms,
+            after_ms=before_ms / math.exp(fmean(logs)),
+            before_memory_bytes=int(median(result.memory_bytes for result in before)),
+            after_memory_bytes=int(median(result.memory_bytes for result in after)),
+            before_gpu_memory_bytes=before[0].timing.peak_device_bytes,
+            after_gpu_memory_bytes=after[0].timing.peak_device_bytes,
+            one_off_seconds=median(b.timing.ready_seconds - a.timing.ready_seconds for a, b in self.pairs),
+        )
+
+    def _start(self, index: int) -> Run:
+        side = (self.before, self.after)[index]
+        run = self.launcher.start(side.job, "clock", side.schedule.settings | {"alternate": self.alternate})
+        run.timeout = min(run.timeout, side.patience or run.timeout)
+        return run
+
+    def _in_turn(self, order: list[int]) -> dict[int, Result]:
+        results = {}
+        for index in order:
+            with self._start(index) as run:
+                _advance(run, index)
+                results[index] = _result(run, index)
+        return results
+
+    def _alternating(self, order: list[int]) -> dict[int, Result]:
+        with contextlib.ExitStack() as stack:
+            waiting, results = dict[int, Run](), dict[int, Result]()
+
+            def take_turn(index: int, run: Run) -> None:
+                if _advance(run, index):
+                    run.pause()
+                    waiting[index] = run
+                else:
+                    waiting.pop(index, None)
+                    results[index] = _result(run, index)
+                    run.end()
+
+            for index in order:
+                take_turn(index, stack.enter_context(self._start(index)))
+            while waiting:
+                for index in (index for index in order if index in waiting):
+                    waiting[index].resume()
+                    take_turn(index, waiting[index])
+            return results
+
+
+def _advance(run: Run, side: int) -> bool:
+    try:
+        return run.wait() == "paused"
+    except RunFailed as error:
+        raise SideFailed(side, str(error).splitlines()[0]) from error
+
+
+def _result(run: Run, side: int) -> Result:
+    timings = run.recordings(Timing)
+    if timings[0].error:
+        raise SideFailed(side, f"It crashed: {timings[0].error.strip().splitlines()[-1][:300]}")
+    if not timings[0].units:
+        raise SideFailed(side, "It ended before a steady step could be timed.")
+    return Result(timings[0], sum(timing.peak_bytes for timing in timings) + run.worker_bytes)
