@@ -46,7 +46,7 @@ def run_check(
         if crash and not any(finding.rule == "rnn-history" for finding in diagnosis.findings):
             raise ScriptCrashed(crash)
 
-        search = Search(Bench(launcher, evidence.live, summary), budget, progress)
+        search = Search(Bench(launcher, evidence.live), budget, progress)
         try:
             search.run(diagnosis.candidates)
         except KeyboardInterrupt:
@@ -90,4 +90,6 @@ def gather_evidence(prober: Prober, trace_file: Path) -> tuple[Evidence, Summary
     machine = environment.describe(survey.settings, prober.launcher.tiers[0])
     texts = {file: split_lines(project.text(file)) for file in survey.sources if file in project.files}
     profile = profile_of(plan, scouting, survey, modules, trace, texts, machine.memory_bytes)
-    return Evidence(machine, profile, Probed(prober.job, plan, survey, project)), summary_of(plan, scouting, profile)
+    return Evidence(machine, profile, Probed(prober.job, scouting, plan, survey, project)), summary_of(
+        plan, scouting, profile
+    )

@@ -103,9 +103,8 @@ def apply(
         print("This combination of fixes was not measured. Run `advisor check` again to measure it.")
     if change.files:
         undo_hint = "" if dry_run else f" `advisor apply --undo {shlex.quote(str(folder))}` takes it out."
-        print(
-            f"{'Would apply' if dry_run else 'Applied'} {', '.join(change.rules)} to {', '.join(change.files)}.{undo_hint}"
-        )
+        verb = "Would apply" if dry_run else "Applied"
+        print(f"{verb} {', '.join(change.rules)} to {', '.join(change.files)}.{undo_hint}")
     if change.command:
         print(f"From now on, run: python {shlex.join(change.command)}")
 

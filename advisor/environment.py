@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ def describe(settings: Settings | None, tier: Tier) -> Environment:
         cpu=_cpu_name(),
         cores=usable_cores(),
         memory_bytes=psutil.virtual_memory().total,
+        shared_memory_bytes=shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
         gpu=settings.gpu.name if settings and settings.gpu else None,
         isolation=tier,
     )

@@ -88,7 +88,7 @@ class Probe:
         return self.evidence.project.patched(fix.edits)[file].decode()
 
     def bench(self):
-        return Bench(self.lab.launcher, self.evidence.live, self.summary)
+        return Bench(self.lab.launcher, self.evidence.live)
 
     def gate(self, fix):
         return self.bench().check([], fix)

@@ -11,7 +11,7 @@ from advisor.model.job import Job
 from advisor.model.profile import Profile
 from advisor.model.recording import Gpu, Operation, Settings, Survey
 from advisor.model.report import Cost, Environment
-from advisor.model.scouting import Plan
+from advisor.model.scouting import Plan, Scouting
 from advisor.model.trace import GpuProfile, TraceProfile
 from advisor.patching.origins import Origins
 from advisor.patching.project import Project
@@ -33,6 +33,7 @@ class Probed:
     """The records of a live check."""
 
     job: Job
+    scouting: Scouting
     plan: Plan
     survey: Survey
     project: Project

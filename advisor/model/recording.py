@@ -1,5 +1,6 @@
 """What the survey and the gate record. A `stack` lists the user's frames, innermost first."""
 
+from itertools import pairwise
 from typing import Literal
 
 from advisor.model.base import Record, Site
@@ -44,6 +45,7 @@ class Dataset(Record):
     types: list[str]
     picklable: bool
     changed_between_passes: list[str] = []
+    changed_within_pass: list[str] = []
     fetch: Fetch | None = None
 
 
@@ -119,6 +121,7 @@ class Model(Record):
     compiled: bool
     autocast: str | None = None
     input_shapes: list[list[int]] = []
+    optimized: list[str]
     unoptimized: list[str]
     """Parameters that got gradients and belong to no optimizer."""
     keys: list[str]
@@ -205,8 +208,14 @@ class Variable(Record):
     """The size of its graph, iteration by iteration."""
     saved_bytes: int
     backpropagated: bool = False
-    carried_into: Site | None = None
-    """The backward pass that goes through it into a step that was already differentiated."""
+    carried_into: list[Site] = []
+    """The stack of the backward pass that goes through it into a step that was already differentiated."""
+
+    @property
+    def grows(self) -> bool:
+        """Its graph grew twice running."""
+        rises = [later > earlier for earlier, later in pairwise(self.nodes)]
+        return any(all(rises[start : start + 2]) for start in range(len(rises) - 1))
 
 
 class TensorInfo(Record):

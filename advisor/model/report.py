@@ -158,6 +158,7 @@ class Environment(Record):
     cpu: str | None = None
     cores: int | None = None
     memory_bytes: int | None = None
+    shared_memory_bytes: int | None = None
     gpu: str | None = None
     isolation: Literal["overlay", "landlock", "mirror"] | None = None
 

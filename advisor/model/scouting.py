@@ -67,6 +67,9 @@ class Scouting(Outcome):
     setup_seconds: float
     peak_bytes: int
     peak_device_bytes: int | None
+    device_capacity_bytes: int | None
+    workers: int
+    """The most that any loader had."""
     changed_environment: bool
     """Whether the script sets variables before it imports torch."""
     packages: list[str]

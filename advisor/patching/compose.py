@@ -10,7 +10,7 @@ from advisor.patching.source import Declined
 # At one offset: a block closes, imports and whole lines go in, a block opens, and then text is replaced.
 _ORDER = {"dedent": 0, "import": 1, "replace": 2, "indent": 3}
 _OPEN, _CLOSE = "\0(", "\0)"
-_LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
 def compose(text: str, edits: Iterable[Edit]) -> str:
@@ -29,7 +29,7 @@ def compose(text: str, edits: Iterable[Edit]) -> str:
 def _rank(edit: Edit) -> tuple[int, bool, float, str]:
     within_a_line = edit.kind == "replace" and not edit.text.endswith(("\n", "\r"))
     order = 4 if within_a_line else _ORDER[edit.kind]
-    return edit.start, edit.end > edit.start, order, edit.text if edit.kind == "import" else ""
+    return edit.start, edit.end > edit.start, order, (edit.text.strip() or "~") if edit.kind == "import" else ""
 
 
 def _without_repeats(edits: Iterable[Edit]) -> list[Edit]:
@@ -44,7 +44,7 @@ def _without_repeats(edits: Iterable[Edit]) -> list[Edit]:
 
 def _indent_marked(text: str, unit: str) -> str:
     lines, depth = [], 0
-    for line in _LINES.findall(text):
+    for line in LINES.findall(text):
         while line.startswith((_OPEN, _CLOSE)):
             depth, line = depth + (1 if line.startswith(_OPEN) else -1), line[2:]
         line = line.replace(_CLOSE, "")  # a block that ends the file, with no last newline
@@ -56,7 +56,7 @@ def drop_unused_imports(original: str, patched: str) -> str:
     """Remove an import of one name that only the patch has made unused."""
     tree = ast.parse(patched)
     lost = _names_read(ast.parse(original)) - _names_read(tree)
-    lines = _LINES.findall(patched)
+    lines = LINES.findall(patched)
     for statement in reversed(tree.body):
         if isinstance(statement, ast.Import | ast.ImportFrom) and len(statement.names) == 1:
             index = statement.lineno - 1

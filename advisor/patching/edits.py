@@ -220,9 +220,7 @@ def _add_import(source: Source, package: str) -> list[Edit]:
         added = insert_after(source, (peers or list(imports))[-1], f"import {package}")
     else:
         first = next(iter(imports))
-        gap = insert_before(source, first, "")
-        added = [*insert_before(source, first, f"import {package}"), *gap]
-        return [added[0].model_copy(update={"kind": "import"}), *gap]
+        added = [*insert_before(source, first, f"import {package}"), *insert_before(source, first, "")]
     return [edit.model_copy(update={"kind": "import"}) for edit in added]
 
 

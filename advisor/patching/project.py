@@ -11,6 +11,7 @@ import libcst as cst
 
 from advisor.model.base import Edit
 from advisor.patching.compose import compose, drop_unused_imports, split_lines
+from advisor.patching.layout import break_long_calls
 from advisor.patching.source import Declined, Source
 
 LARGEST_FILE_BYTES = 2_000_000
@@ -55,7 +56,9 @@ class Project:
             text = compose(self.text(file), [edit for edit in edits if edit.file == file])
             if file.endswith(".py"):
                 try:
+                    style = self.source(file).module
                     text = drop_unused_imports(self.text(file), text)
+                    text = break_long_calls(self.text(file), text, style.default_indent, style.default_newline)
                 except SyntaxError as error:
                     raise Declined(f"the patched {file} would not parse: {error.msg}") from error
             files[file] = text.encode(self._encoding(file))

@@ -78,6 +78,7 @@ def _collate(loader: Any, samples: list[Any]) -> dict[str, Any]:
     if loader.batch_sampler is None:
         return {}
     samples = samples[: loader.batch_size or len(samples)]
+    loader.collate_fn(list(samples))  # the first call is slow
     started = perf_counter()
     batch = loader.collate_fn(samples)
     seconds = perf_counter() - started

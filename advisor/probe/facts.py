@@ -187,6 +187,7 @@ class Facts:
             "channels_last": any(not p.is_contiguous() for p in kernels),
             "highest_rank": max((t.dim() for t in (*tensors, *model.buffers())), default=0),
             "compiled": hasattr(model, "_orig_mod") or model._compiled_call_impl is not None,
+            "optimized": [name for name, p in model.named_parameters() if id(p) in optimized],
             "unoptimized": [name for name, p in unoptimized if p.grad is not None],
             "keys": _layout(model.state_dict(), ""),
             "ddp": _ddp_options(model),

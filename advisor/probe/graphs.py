@@ -1,6 +1,8 @@
 """Watches autograd graphs: which are never used, which reach into earlier steps, and which pile up."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from .facts import Fact, Facts
@@ -112,19 +114,19 @@ class Graphs:
         self._unused = [call for call in self._unused if nodes.keys().isdisjoint(call[0])][-2000:]
         if self._latest_backward > self._step_start and min(nodes, default=ACCUMULATOR) < self._latest_backward:
             fact["shares_graph"] = any(self._step_start <= number < self._latest_backward for number in nodes)
-        self._note_carried(roots, fact)
+        self._note_carried(roots, set(nodes), fact)
         self._latest_backward = self._now()
 
-    def _note_carried(self, roots: list[Any], backward: Fact) -> None:
+    def _note_carried(self, roots: list[Any], nodes: set[int], backward: Fact) -> None:
         """Name the variables through which this backward pass enters a graph that an earlier one has been through."""
         entries = {number for number in nodes_behind(roots, self._step_start) if number < self._step_start}
         for loop, held in self._held.items():
             for name, numbers in held.items():
-                if reached := numbers & entries:
-                    fact = self.variables[loop, name]
+                fact = self.variables[loop, name]
+                if numbers & nodes:
                     fact["backpropagated"] = True
-                    if min(reached) < self._latest_backward:
-                        fact["carried_into"] = backward["stack"][0] if backward["stack"] else None
+                if min(numbers & entries, default=ACCUMULATOR) < self._latest_backward:
+                    fact["carried_into"] = backward["stack"]
 
     def _watch_zeroing(self, torch: Any) -> None:
         @wrap(torch.optim.Optimizer, "zero_grad")
@@ -156,7 +158,7 @@ class Graphs:
 def _held_tensors(value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple):
         return tensors_in(value[-200:], depth=3)
-    if type(value).__name__ == "deque":
+    if isinstance(value, deque):
         return tensors_in(list(value)[-200:], depth=3)
     return tensors_in(value, depth=3) if not isinstance(value, dict) or len(value) < 200 else iter(())
 
@@ -165,9 +167,9 @@ def _form(value: Any) -> str:
     """How the value is built, as far as detaching it needs to know."""
     if hasattr(type(value), "grad_fn"):
         return "tensor"
-    if type(value) in (list, tuple) and len(inner := {_form(item) for item in value[:50]}) == 1:
+    if type(value) in (list, tuple, deque) and len(inner := {_form(item) for item in islice(value, 50)}) == 1:
         return f"{type(value).__name__} of {inner.pop()}"
-    if type(value) is dict and len(inner := {_form(item) for item in value.values()}) == 1:
+    if isinstance(value, dict) and len(inner := {_form(item) for item in value.values()}) == 1:
         return f"dict of {inner.pop()}"
     return "other"
 

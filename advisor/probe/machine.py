@@ -44,6 +44,12 @@ def peak_device_bytes() -> int | None:
     return cuda.max_memory_allocated() if cuda else None
 
 
+def device_capacity_bytes() -> int | None:
+    """What is free, and what this process holds. Other users of the card count against it."""
+    cuda = cuda_in_use()
+    return cuda.mem_get_info()[0] + cuda.memory_reserved() if cuda else None
+
+
 def synchronize() -> None:
     if cuda := cuda_in_use():
         cuda.synchronize()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import fmean
 
 import psutil
@@ -13,12 +14,14 @@ from advisor.launch.launcher import Launcher
 from advisor.model.base import Edit
 from advisor.model.job import Job
 from advisor.model.recording import Survey
-from advisor.model.report import GateResult, Summary
-from advisor.model.scouting import Plan
+from advisor.model.report import GateResult
+from advisor.model.scouting import Plan, Scouting
 from advisor.trials.gate import Gate
 from advisor.trials.schedule import schedule_for
 from advisor.trials.timing import Comparison, Side
 
+GRACE = 1.08
+"""A run under way may finish within this much of the budget."""
 SHORTEST_PATIENCE_SECONDS = 15
 
 
@@ -26,7 +29,6 @@ SHORTEST_PATIENCE_SECONDS = 15
 class Bench:
     launcher: Launcher
     probed: Probed
-    summary: Summary
     pace: float = 1.0
     """The time of the script with the kept fixes, over the original's."""
     gate: Gate = field(init=False)
@@ -47,12 +49,12 @@ class Bench:
     def comparison(self, before: Sequence[Fix], after: Sequence[Fix]) -> Comparison:
         plan, survey = self.probed.plan, self.probed.survey
         pace = self.pace if before else 1.0
-        stalled = (self.summary.loader_wait_share or 0) > 0.1
+        stalled = plan.loops[plan.step].data_seconds > 0.1 * plan.step_seconds
         original = max((loader.workers for loader in survey.loaders if loader.in_step and stalled), default=0)
         workers = [max((fix.workers for fix in fixes if fix.workers), default=original) for fixes in (before, after)]
         own_lengths = any(fix.changes_batches for fix in after)
-        alternate = can_alternate(plan, survey, self.summary, self.probed.job) and max(workers) <= 4 and not own_lengths
-        alternate &= self.launcher.tiers[0] != "mirror"
+        alternate = can_alternate(self.launcher, self.probed.scouting, plan, survey)
+        alternate &= max(workers) <= 4 and not own_lengths
         if alternate:
             workers = [math.lcm(*(max(1, count) for count in workers))] * 2
         paces = [pace, pace if alternate else self.pace / max(1, workers[1] / max(1, workers[0]))]
@@ -71,9 +73,13 @@ class Bench:
         new_lines = self.probed.project.changed_lines(edits_of(before), edits_of(after))
         return self.gate.check(self.job(before), self.job(after), fix, new_lines)
 
+    def already_does(self, kept: Sequence[Fix], fix: Fix) -> bool:
+        """Whether the kept fixes have freed the memory that this one is after."""
+        return bool(kept and fix.frees_memory and fix.took_effect and fix.took_effect(self.gate.run(self.job(kept))))
+
     def pair_seconds(self, before: Sequence[Fix], after: Sequence[Fix]) -> float:
         """What a pair is expected to take, corrected by what recent pairs took."""
-        starts = sum(fix.start_seconds for fix in (*before, *after))
+        starts = sum(fix.start_seconds for fix in after)
         overhead = min(self._overrun[-3:]) if self._overrun else 2 * self.start_seconds
         return self._planned(self.comparison(before, after)) + max(overhead, 0.2, starts)
 
@@ -97,13 +103,14 @@ def edits_of(fixes: Sequence[Fix]) -> list[Edit]:
     return [edit for fix in fixes for edit in fix.edits]
 
 
-def can_alternate(plan: Plan, survey: Survey | None, summary: Summary, job: Job) -> bool:
+def can_alternate(launcher: Launcher, scouting: Scouting, plan: Plan, survey: Survey | None) -> bool:
     """Not where two copies would not fit, or where steps wait on outside I/O, which no pause holds up."""
-    gpu = survey.settings.gpu if survey and survey.settings else None
-    fits_host = 2.4 * job.ranks * (summary.peak_memory_bytes or 0) < psutil.virtual_memory().available
-    fits_gpu = not summary.peak_gpu_memory_bytes or bool(gpu and 2.6 * summary.peak_gpu_memory_bytes < 0.9 * gpu.bytes)
+    ranks = survey.settings.world_size if survey and survey.settings else 1
+    fits_host = 2.4 * ranks * scouting.peak_bytes < psutil.virtual_memory().available
+    fits_gpu = 2.6 * (scouting.peak_device_bytes or 0) <= 0.9 * (scouting.device_capacity_bytes or 0)
     loaders = [loader for loader in survey.loaders if loader.in_step] if survey else []
     fetches = [loader.dataset.fetch if loader.dataset else None for loader in loaders]
-    computes = bool(fetches) and all(fetch and fetch.cpu_seconds > 0.7 * fetch.seconds for fetch in fetches)
+    busy = [b.cpu_seconds - a.cpu_seconds > 0.7 * b.seconds for a, b in pairwise(plan.steady)]
+    computes = all(f and f.cpu_seconds > 0.7 * f.seconds for f in fetches) if fetches else 2 * sum(busy) > len(busy)
     waits = plan.loops[plan.step].data_seconds > 0.2 * plan.step_seconds and not computes
-    return fits_host and fits_gpu and not waits
+    return fits_host and fits_gpu and not waits and launcher.tiers[0] != "mirror"

@@ -35,16 +35,16 @@ class Gate:
         self._override_seeds = False
 
     def check(self, before: Job, after: Job, fix: Fix, new_lines: dict[str, set[int]]) -> GateResult:
-        old = self._run(before)
+        old = self.run(before)
         try:
-            new = self._run(after, patience=self.patience)
+            new = self.run(after, patience=self.patience)
         except RunFailed as error:
             failure = GateCheck(name="Runs", passed=False, detail=str(error).splitlines()[0])
             return GateResult(passed=False, effect=fix.effect, checks=[failure])
         effect, checks = fix.effect, [invariants.runs_through(old, new, same_steps=not fix.changes_batches)]
         if checks[0].passed:
             effect, equivalence = self._equivalence(before, after, fix.effect)
-            old, new = self._run(before), self._run(after)
+            old, new = self.run(before), self.run(after)
             checks += [_took_effect(fix, new, new_lines), *equivalence, *_invariants(old, new, fix, effect)]
         return GateResult(
             passed=all(check.passed for check in checks),
@@ -57,7 +57,7 @@ class Gate:
     def has_run(self, job: Job) -> bool:
         return any(known == job for known, *_ in self._runs)
 
-    def _run(self, job: Job, seed_offset: int = 0, repeat: int = 0, patience: float | None = None) -> GateRun:
+    def run(self, job: Job, seed_offset: int = 0, repeat: int = 0, patience: float | None = None) -> GateRun:
         for *key, recording in self._runs:
             if key == [job, seed_offset, repeat]:
                 assert isinstance(recording, GateRun)
@@ -75,7 +75,7 @@ class Gate:
 
     def _equivalence(self, before: Job, after: Job, claimed: Effect) -> tuple[Effect, list[GateCheck]]:
         """The strictest class that holds, up to the one claimed."""
-        old, new, anchored = self._run(before), self._run(after), self.settings["anchored_steps"]
+        old, new, anchored = self.run(before), self.run(after), self.settings["anchored_steps"]
         if old.error:
             return claimed, []
         if are_identical(old, new):
@@ -92,7 +92,7 @@ class Gate:
         tolerance = TOLERANCES.get(claimed, TOLERANCES["rounding"])
         if claimed != "exact" and apart.within(tolerance):
             return claimed, [close]
-        again = self._run(before, repeat=1)
+        again = self.run(before, repeat=1)
         noise = deviation(old, again, anchored)
         if not noise.within(UNREPEATABLE) and not self._override_seeds:  # it may seed itself from the clock
             self._override_seeds, self._runs = True, []
@@ -106,7 +106,7 @@ class Gate:
         def level(run: GateRun) -> float:
             return fmean(loss or 0 for loss in losses(run) or [0])
 
-        levels = [level(self._run(before, offset)) for offset in (0, *SEED_OFFSETS)]
+        levels = [level(self.run(before, offset)) for offset in (0, *SEED_OFFSETS)]
         centre, spread = fmean(levels), stdev(levels)
         return GateCheck(
             name="Same distribution",

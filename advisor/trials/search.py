@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 
 import psutil
@@ -15,14 +16,12 @@ from advisor.launch.run import OutOfTime, RunFailed
 from advisor.model.report import GateResult, Measurement, OptionalFix, Recommendation, Trial, TrialState
 from advisor.patching.source import Declined
 from advisor.trials import statistics
-from advisor.trials.bench import Bench, edits_of
+from advisor.trials.bench import GRACE, Bench, edits_of
 from advisor.trials.gate import weakest
 from advisor.trials.timing import Comparison, SideFailed
 
 CONFIRMATION_PAIRS = 4
 MOST_RUNG_PAIRS = 6
-GRACE = 1.08
-"""A run under way may finish within this much of the budget."""
 PREVIEW = "Measuring it takes a GPU, and this machine has none."
 WORTHWHILE = math.log(statistics.FLOOR)
 
@@ -74,7 +73,7 @@ class Search:
             return
         rungs = [attempt for attempt in triable if attempt.fix.effect != "training"]
         for index, attempt in enumerate(rungs):
-            self._guarded(attempt, lambda attempt, left=len(rungs) - index: self._try_rung(attempt, left))  # type: ignore[misc]
+            self._guarded(attempt, partial(self._try_rung, candidates_left=len(rungs) - index))
         self._try_small_gains_together()
         self._confirm()
         for attempt in triable:
@@ -121,6 +120,9 @@ class Search:
             if rule in earlier.fix.replaces or earlier.candidate.rule in attempt.fix.replaces:
                 attempt.ends("rejected", f"It does not go with the `{earlier.candidate.rule}` fix, which was kept.")
                 return
+        if self.bench.already_does(kept, attempt.fix):
+            attempt.ends("rejected", "A fix that was kept already frees this memory.")
+            return
         pair, gate = self.bench.pair_seconds(kept, [*kept, attempt.fix]), self.bench.gate_seconds(kept, attempt.fix)
         spare = self._spare_seconds([attempt.fix])
         if spare < pair + gate:

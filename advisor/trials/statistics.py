@@ -61,7 +61,10 @@ def speedup(logs: Sequence[float], confidence: float = CONFIDENCE) -> Speedup | 
 
 
 def verdict(logs: Sequence[float], confidence: float = CONFIDENCE) -> Verdict:
-    interval = speedup(logs, confidence)
+    return verdict_of(speedup(logs, confidence))
+
+
+def verdict_of(interval: Speedup | None) -> Verdict:
     if not interval:
         return "inconclusive"
     if interval.low > FLOOR:

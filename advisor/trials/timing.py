@@ -116,8 +116,8 @@ class Comparison:
                     results[index] = _result(run, index)
                     run.end()
 
-            for index in order:
-                take_turn(index, stack.enter_context(self._start(index)))
+            for index, run in [(index, stack.enter_context(self._start(index))) for index in order]:
+                take_turn(index, run)
             while waiting:
                 for index in (index for index in order if index in waiting):
                     waiting[index].resume()

@@ -53,11 +53,13 @@ class Clock(Observer):
             return True  # a new pass: the last one's end has been counted
         self.ticks += 1
         measured = self.ticks - pace["warm"]
-        if measured < 0:
+        if not self.ticks:  # both sides set up at once, but must not compete from here on
+            self.ready_seconds -= self._wait_for_turn()
+        elif measured < 0:
             self.session.beat()
         elif measured == 0:
             machine.synchronize()
-            self.ready_seconds = perf_counter() - self.session.started
+            self.ready_seconds += perf_counter() - self.session.started
             self._pause()
         elif measured % pace["stride"] == 0:
             self._close_slice(units=measured, last=measured >= pace["limit"])
@@ -74,13 +76,17 @@ class Clock(Observer):
         self._pause()
 
     def _pause(self) -> None:
+        self._wait_for_turn()
+        self.since = perf_counter()
+
+    def _wait_for_turn(self) -> float:
+        started = perf_counter()
+        self.session.beat()
         if self.session.settings["alternate"]:
             self.session.channel.send("paused")
             if not self.session.channel.wait():
                 os._exit(1)
-        else:
-            self.session.beat()
-        self.since = perf_counter()
+        return perf_counter() - started
 
     def result(self) -> dict[str, Any]:
         return {

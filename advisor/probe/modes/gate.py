@@ -37,6 +37,7 @@ class Gate(Stepper):
         self.anchors: dict[int, tuple[Any, Any]] = {}
         self.gradients: dict[int, Any] = {}
         self.passes: dict[int, dict[str, Any]] = {}
+        self.loss_scale = 1.0
         self.first_indices: dict[int, Any] = {}
         self.work.before.append(self._before)
         self.work.after.append(self._after)
@@ -47,12 +48,18 @@ class Gate(Stepper):
     def _install(self, torch: Any) -> None:
         @wrap(torch.nn.functional, "dropout")
         def _(dropout: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
-            if input.is_nested or input.is_sparse or input.is_contiguous():
+            if input.is_nested or input.is_sparse or (input.is_contiguous() and input.element_size() > 2):
                 return dropout(input, *args, **kwargs)
-            # Masks are drawn in memory order. Drawn in index order, they let two layouts be compared.
-            result = dropout(input.contiguous(), *args, **kwargs)
+            # A mask depends on layout and type. Drawn for plain fp32, it lets two forms of a model be compared.
+            plain = input.contiguous() if input.element_size() > 2 else input.float().contiguous()
             in_place = kwargs.get("inplace", args[2] if len(args) > 2 else False)
-            return (input if in_place else torch.empty_like(input)).copy_(result)
+            return (input if in_place else torch.empty_like(input)).copy_(dropout(plain, *args, **kwargs))
+
+        @wrap(torch.amp.GradScaler, "scale")
+        def _(scale: Any, scaler: Any, outputs: Any) -> Any:
+            scaled = scale(scaler, outputs)
+            self.loss_scale = scaler.get_scale()
+            return scaled
 
         @wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "_reset")
         def _(reset: Any, iterator: Any, *args: Any, **kwargs: Any) -> None:
@@ -100,11 +107,13 @@ class Gate(Stepper):
         if event.kind == "forward" and len(record["inputs"]) < MOST_EVENTS:
             record["inputs"].append(digest([t for t in tensors_in(event.arguments) if not t.requires_grad]))
         elif event.kind == "backward":
-            record["losses"] += [_number(tensor.detach().double().mean()) for tensor in event.subject]
+            record["losses"] += [_number(tensor.detach().double().mean() / self.loss_scale) for tensor in event.subject]
         if event.kind in ("backward", "update") and self._is_anchored():
             self._anchor()
         if event.kind == "update" and self._is_anchored():
-            self._note_gradients(p for group in event.subject.param_groups for p in group["params"])
+            scale = getattr(event.subject, "grad_scale", None)  # a fused optimizer unscales for itself
+            parameters = [p for group in event.subject.param_groups for p in group["params"]]
+            self._note_gradients(parameters, 1 if scale is None else scale)
 
     def _after(self, event: Event) -> None:
         record = self.record if self.in_step else self.outside
@@ -114,12 +123,12 @@ class Gate(Stepper):
             floats = [t for t in tensors_in(event.result) if t.is_floating_point() and not t.is_nested]
             record["outputs"] += [_sketch(tensor) for tensor in floats[:1]]
         elif event.kind == "backward" and self._is_anchored() and not self.facts.optimizers:
-            self._note_gradients(self.facts.parameters())
+            self._note_gradients(self.facts.parameters(), self.loss_scale)
 
-    def _note_gradients(self, parameters: Any) -> None:
+    def _note_gradients(self, parameters: list[Any], scale: Any) -> None:
         for parameter in parameters:
             if parameter.grad is not None:
-                self.gradients[id(parameter)] = _sketch(parameter.grad)
+                self.gradients[id(parameter)] = _sketch(parameter.grad / scale)
 
     def proceed(self, current: Pass) -> bool:
         if current.done and current.key != self.settings["epoch"]:

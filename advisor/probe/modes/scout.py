@@ -44,7 +44,7 @@ class Scout(Observer):
         self.first_work: float | None = None
         self.first_training: float | None = None
         self.first_work_time: float | None = None
-        self.optimizers = 0
+        self.optimizers = self.workers = 0
         self.idle: Counter[str] = Counter()
         self.environment, self.changed_environment = dict(os.environ), False
         self.connected, self.read_in_setup = False, set[str]()
@@ -77,6 +77,8 @@ class Scout(Observer):
 
     def _begin(self, event: Event) -> None:
         event.notes.update(started=perf_counter(), inner=0.0)
+        if event.kind == "data":
+            self.workers = max(self.workers, getattr(event.subject, "num_workers", 0))
 
     def _end(self, event: Event) -> None:
         now = perf_counter()
@@ -209,6 +211,8 @@ class Scout(Observer):
             "setup_seconds": (self.first_training or self.first_work or perf_counter()) - self.session.started,
             "peak_bytes": machine.peak_resident_bytes(),
             "peak_device_bytes": machine.peak_device_bytes(),
+            "device_capacity_bytes": machine.device_capacity_bytes(),
+            "workers": self.workers,
             "changed_environment": self.changed_environment,
             "packages": [name for name in self.session.settings["preloadable"] if name in sys.modules],
             "downloads_read": [real_path(self.session.spec, path) for path in self.read_in_setup],

@@ -85,6 +85,8 @@ class Survey(Stepper):
             return
         if hasattr(event.subject, "__next__"):
             fact["in_step"] = fact.get("in_step") or self.in_step
+            if not self._is_timed() and event.subject._num_yielded < 4:
+                self._note_changes(event.subject._dataset, fact, "changed_within_pass")
         else:
             self._audit(event.subject, fact)
         event.notes["started"] = perf_counter()
@@ -96,12 +98,16 @@ class Survey(Stepper):
         fact["passes"] = fact.get("passes", 0) + 1
         if "dataset" not in fact:
             fact["dataset"] = datasets.audit(loader)
-        state = state_of(loader.dataset)
-        changed = datasets.changed_paths(self.dataset_states.get(id(loader.dataset), state), state)
-        fact["dataset"]["changed_between_passes"] = changed or fact["dataset"].get("changed_between_passes", [])
-        self.dataset_states[id(loader.dataset)] = state
+        self._note_changes(loader.dataset, fact, "changed_between_passes")
         self.audit_seconds += perf_counter() - started
         self.lines.start()
+
+    def _note_changes(self, dataset: Any, fact: dict[str, Any], when: str) -> None:
+        state = state_of(dataset)
+        changed = datasets.changed_paths(self.dataset_states.get(id(dataset), state), state)
+        if changed and "dataset" in fact:
+            fact["dataset"][when] = changed
+        self.dataset_states[id(dataset)] = state
 
     def _after_fetch(self, event: Event) -> None:
         if event.kind == "data" and (fact := self.facts.loader(event.subject)):
@@ -133,7 +139,7 @@ class Survey(Stepper):
             **self.graphs.result(),
             "entry": self.session.sites.user_file(self.session.entry) or self.session.entry,
             "setup_seconds": self.setup_seconds,
-            "preview": self.session.preview and self.session.preview.result(),
+            "preview": self.session.preview and self.session.preview.result(self.steps),
             "low_precision": self.precision.result(),
             "steps": self.steps,
             "timed_steps": self.timed_steps,

@@ -1,0 +1,131 @@
+"""Reads the code, run or not, for a way from a value to a backward pass."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import libcst as cst
+
+from advisor.engine import Evidence, Site
+from advisor.patching.source import Source, Statement, method_name, receiver
+
+BACKWARD_CALLS = (".backward", ".manual_backward", "torch.autograd.grad", "torch.autograd.backward")
+CUTS_THE_GRAPH = ("detach", "item", "data", "numpy", "tolist", "argmax", "size", "shape", "eq")
+STORES = ("append", "extend", "insert", "add", "update", "push")
+DEEPEST_CALLER = 3
+
+
+@dataclass
+class Flow:
+    backwards: list[Site] = field(default_factory=list)
+    """Backward calls that the value may reach."""
+    unseen: list[Site] = field(default_factory=list)
+    """Statements that did not run, and would take the value further."""
+
+
+def backward_calls(evidence: Evidence, ran: bool) -> list[Site]:
+    return [
+        source.site(call)
+        for source in evidence.project.sources()
+        for call in source.calls_to(*BACKWARD_CALLS)
+        if evidence.ran(source.file, source.lines(call)) == ran
+    ]
+
+
+def flow_from(evidence: Evidence, source: Source, start: Statement, names: set[str] | None = None) -> Flow:
+    """Follow what `start` computes, or `names` from there on, in the order in which statements run."""
+    flow = Flow()
+    _follow(evidence, source, start, names, flow, DEEPEST_CALLER)
+    return flow
+
+
+def _follow(
+    evidence: Evidence, source: Source, start: Statement, names: set[str] | None, flow: Flow, depth: int
+) -> None:
+    carriers = set(names or ())
+    for index, statement in enumerate([start, *_statements_after(source, start)]):
+        if not (index == 0 and names is None) and not _reads(source, statement, carriers):
+            if index and _always_runs(evidence, source, statement, start):
+                carriers -= _rebound(source, statement)
+            continue
+        stored = _targets(source, statement)
+        carriers |= stored
+        if source.calls_to(*BACKWARD_CALLS, within=statement) or _calls_a_trainer(
+            evidence, source, statement, carriers, index
+        ):
+            flow.backwards.append(source.site(statement))
+        if stored and not evidence.ran(source.file, source.lines(statement)):
+            flow.unseen.append(source.site(statement))
+        if any(name.startswith("self.") for name in stored):  # any other method may pick it up
+            flow.backwards += backward_calls(evidence, ran=False)
+        if source.find(cst.Return, statement) or source.find(cst.Yield, statement):
+            _follow_callers(evidence, source.scope(statement), flow, depth)
+
+
+def _follow_callers(evidence: Evidence, function: cst.CSTNode, flow: Flow, depth: int) -> None:
+    if not depth or not isinstance(function, cst.FunctionDef):
+        return
+    for source, call in calls_of(evidence, function):
+        _follow(evidence, source, source.statement(call), None, flow, depth - 1)
+
+
+def calls_of(evidence: Evidence, function: cst.FunctionDef) -> Iterator[tuple[Source, cst.Call]]:
+    for source in evidence.project.sources():
+        for call in source.find(cst.Call):
+            if (source.qualified(call.func) or "").rpartition(".")[2] == function.name.value:
+                yield source, call
+
+
+def _calls_a_trainer(evidence: Evidence, source: Source, statement: Statement, carriers: set[str], index: int) -> bool:
+    """Whether the value is handed to a function of the user's that runs a backward pass."""
+    called = {
+        source.code(call.func).rpartition(".")[2]
+        for call in source.find(cst.Call, statement)
+        if index and any(_reads(source, arg, carriers) for arg in call.args)
+    }
+    return any(
+        function.name.value in called and other.calls_to(*BACKWARD_CALLS, within=function)
+        for other in evidence.project.sources()
+        for function in other.find(cst.FunctionDef)
+    )
+
+
+def _statements_after(source: Source, start: Statement) -> list[Statement]:
+    scope, offset = source.scope(start), source.span(start)[0]
+    simple = {source.statement(small) for small in source.find(cst.BaseSmallStatement, scope)}
+    ordered = sorted((each for each in simple if source.scope(each) is scope), key=source.span)
+    loops = source.loops_around(start)
+    again = [each for each in ordered if loops and source.span(loops[-1])[0] < source.span(each)[0] < offset]
+    later = [each for each in ordered if source.span(each)[0] > offset]
+    inside = [each for each in later if loops and source.span(each)[0] < source.span(loops[-1])[1]]
+    return [*later, *again, *inside]  # once more round the loop
+
+
+def _always_runs(evidence: Evidence, source: Source, statement: Statement, start: Statement) -> bool:
+    conditions = {each for each in source.ancestors(statement) if isinstance(each, cst.If)}
+    return evidence.ran(source.file, source.lines(statement)) and conditions <= set(source.ancestors(start))
+
+
+def _reads(source: Source, node: cst.CSTNode, names: set[str]) -> bool:
+    for mention in (mention for name in names for mention in source.mentions(name, node)):
+        parent = source.parent(mention)
+        overwritten = source.is_written(mention) and not isinstance(parent, cst.AugAssign)
+        cut = any(isinstance(a, cst.Attribute) and a.attr.value in CUTS_THE_GRAPH for a in source.ancestors(mention))
+        if not overwritten and not cut:
+            return True
+    return False
+
+
+def _targets(source: Source, statement: Statement) -> set[str]:
+    nodes = (
+        *source.find(cst.Name, statement),
+        *source.find(cst.Attribute, statement),
+        *source.find(cst.Subscript, statement),
+    )
+    written = [node.value if isinstance(node, cst.Subscript) else node for node in nodes if source.is_written(node)]
+    holders = [receiver(call) for call in source.find(cst.Call, statement) if method_name(call) in STORES]
+    return {source.code(node).partition("[")[0] for node in (*written, *holders)}
+
+
+def _rebound(source: Source, statement: Statement) -> set[str]:
+    targets = source.find(cst.AssignTarget, statement)
+    return {name.value for target in targets for name in source.find(cst.Name, target) if source.is_written(name)}

@@ -1,0 +1,177 @@
+import re
+from collections.abc import Iterator
+from functools import partial
+
+import libcst as cst
+
+from advisor.engine import Cost, Declined, Evidence, Fix, Problem, Site, rule
+from advisor.model.base import Edit
+from advisor.model.recording import Forward, Model, Observed
+from advisor.patching import edits
+from advisor.patching.source import Source, Statement
+from advisor_rules._gradient_flow import BACKWARD_CALLS, backward_calls, calls_of, flow_from
+from advisor_rules._models import home_of
+
+WORTH_FREEING_BYTES = 1 << 20
+USES_ALL_GRADIENTS = re.compile(r"clip_grad|add_param_group|\.grad\b|requires_grad_?\s*[(=]\s*True")
+
+
+@rule("needless-grad", "Graphs are built that nothing differentiates")
+def needless_grad(evidence: Evidence) -> Iterator[Problem]:
+    """With gradients on, a forward pass keeps every activation for a backward pass. In validation and inference
+    none follows, and a generator's gradients from a critic's step are thrown away.
+
+    **Fix.** `torch.no_grad()` on the function or around the call, and `requires_grad_(False)` for parts of a model
+    that no optimizer updates. Class: `exact`, or `rounding` where torch then picks another kernel.
+
+    **Refused** when any path through the code could lead from the result to a backward pass, whether it ran or not.
+    """
+    wasted = [(call, site) for call in evidence.survey.forwards if (site := _waste_site(evidence, call))]
+    if wasted:
+        worst, site = max(wasted, key=lambda each: each[0].saved_bytes * each[0].graphs)
+        name, fate = evidence.survey.models[worst.model].name, "thrown away" if worst.used else "never computed"
+        yield Problem(
+            site=site,
+            title=f"`{name}` builds a graph whose gradients are {fate}",
+            evidence=[
+                f"At {where}, each of {call.graphs} calls kept {call.saved_bytes / 1e6:.1f} MB for a backward pass."
+                for call, where in wasted
+            ],
+            cost=Cost(bytes=worst.saved_bytes),
+            fix=partial(_no_grad, evidence, wasted),
+            expected_gain=0.2 if worst.graphs > 2 else 0.01,
+        )
+    if evidence.survey.optimizers and (idle := [model for model in evidence.survey.models if model.unoptimized]):
+        yield Problem(
+            site=evidence.survey.optimizers[0].stack[0] if evidence.survey.optimizers[0].stack else evidence.step_site,
+            title=f"`{idle[0].name}` computes gradients that no optimizer uses",
+            evidence=[f"{len(idle[0].unoptimized)} tensors, such as `{idle[0].unoptimized[0]}`, are in no optimizer."],
+            cost=evidence.cost(evidence.phase_share("backward"), is_bound=True),
+            fix=partial(_freeze, evidence, idle),
+        )
+
+
+def _is_wasted(call: Forward, run: Observed) -> bool:
+    trained_elsewhere = any(other.applied for other in run.forwards if other.model == call.model)
+    discarded = call.discarded and not call.applied and trained_elsewhere and not call.input_needs_grad
+    return bool(call.graphs and (not call.used or discarded))
+
+
+def _waste_site(evidence: Evidence, call: Forward) -> Site | None:
+    """The innermost place that only wasted calls come through."""
+    if not _is_wasted(call, evidence.survey) or evidence.survey.error:
+        return None
+    needed = {
+        site
+        for each in evidence.survey.forwards
+        if each.used and not _is_wasted(each, evidence.survey)
+        for site in each.stack
+    }
+    site = next((site for site in call.stack if site not in needed), None)
+    if not site or call.used:
+        return site
+    source = evidence.source(site)
+    return None if flow_from(evidence, source, source.statement_at(site.line)).backwards else site
+
+
+def _no_grad(evidence: Evidence, wasted: list[tuple[Forward, Site]]) -> Fix:
+    places: dict[Statement, Source] = {}
+    for call, site in wasted:
+        source = evidence.source(site)
+        statement = source.statement_at(site.line)
+        _refuse_unsafe(evidence, call, site, source, statement)
+        function = source.scope(statement)
+        whole = (
+            isinstance(function, cst.FunctionDef) and not call.used and _needs_no_gradients(evidence, source, function)
+        )
+        places[source.statement(function) if whole else statement] = source
+    changes: list[Edit] = []
+    for place, source in places.items():
+        name, imports = edits.reference(source, "torch.no_grad")
+        if isinstance(place, cst.FunctionDef):
+            changes += [*imports, *edits.decorate(source, place, f"{name}()")]
+        elif not places.keys() & set(source.ancestors(place)):
+            changes += [*imports, *edits.wrap_in_with(source, place, place, f"{name}()")]
+    before = sum(_is_wasted(call, evidence.survey) for call in evidence.survey.forwards)
+    return Fix(
+        title="Turn gradients off there",
+        effect="rounding",
+        edits=changes,
+        took_effect=lambda run: sum(_is_wasted(call, run) for call in run.forwards) < before,
+        frees_memory=max(call.saved_bytes for call, _ in wasted) > WORTH_FREEING_BYTES,
+    )
+
+
+def _refuse_unsafe(evidence: Evidence, call: Forward, site: Site, source: Source, statement: Statement) -> None:
+    if not isinstance(statement, cst.SimpleStatementLine):
+        raise Declined(f"the call at {site} is part of a statement that holds other code")
+    others = (each for each in evidence.survey.forwards if each.used and not _is_wasted(each, evidence.survey))
+    if any(s.file == site.file and s.line in source.lines(statement) for each in others for s in each.stack):
+        raise Declined(f"the statement at {site} also calls a model that needs its gradients")
+    if call.used:
+        flow = flow_from(evidence, source, statement)
+        if unseen := [*flow.unseen, *(each for each in flow.backwards if each in backward_calls(evidence, ran=False))]:
+            raise Declined(f"{unseen[0]} did not run, and may need the gradients")
+    for inner in call.stack[: call.stack.index(site)]:
+        callee = evidence.source(inner)
+        trains = callee.calls_to(*BACKWARD_CALLS, within=callee.scope(callee.statement_at(inner.line)))
+        if trains and not _always_evaluates(source, source.call_at(site)):
+            raise Declined(f"the function at {inner} can run a backward pass, and this call might reach it")
+
+
+def _always_evaluates(source: Source, call: cst.Call) -> bool:
+    """A function that both trains and evaluates is told which by a constant, or by being given no optimizer."""
+    constant = any(re.fullmatch(r"True|False|None|(['\"]).*\1", source.code(arg.value)) for arg in call.args)
+    longest = max(len(each.args) for each in source.find(cst.Call) if source.code(each.func) == source.code(call.func))
+    return constant or len(call.args) < longest
+
+
+def _needs_no_gradients(evidence: Evidence, source: Source, function: cst.FunctionDef) -> bool:
+    lines = source.lines(function)
+    stacks = [each.stack for each in evidence.survey.forwards if each.used] + [
+        b.stack for b in evidence.survey.backwards
+    ]
+    if any(site.file == source.file and site.line in lines for stack in stacks for site in stack):
+        return False
+    if re.search(r"backward|grad\b|yield", source.code(function.body)) or function.name.value in ("main", "forward"):
+        return False
+    return any(calls_of(evidence, function)) and not backward_calls(evidence, ran=False)
+
+
+def _freeze(evidence: Evidence, models: list[Model]) -> Fix:
+    for source in evidence.project.sources():
+        if found := USES_ALL_GRADIENTS.search(source.text):
+            raise Declined(f"{source.file} has `{found[0]}`, so these gradients may be used after all")
+        for call in source.find(cst.Call):
+            if (source.qualified(call.func) or "").startswith("torch.optim.") and not evidence.ran(
+                source.file, source.lines(call)
+            ):
+                raise Declined(f"{source.site(call)} may start to train these parameters later")
+    changes = []
+    for model in models:
+        home = home_of(evidence, model)
+        lines = [f"{home.name}{part}.requires_grad_(False)" for part in _idle_parts(model)]
+        if not 0 < len(lines) <= 12:
+            raise Declined(f"the idle parameters of `{model.name}` are not a few whole parts of it")
+        changes += edits.insert_before(
+            home.source, home.first_use, "\n".join(["# No optimizer updates these.", *lines])
+        )
+    return Fix(
+        title="Freeze what is not updated",
+        effect="rounding",
+        edits=changes,
+        took_effect=lambda run: sum(len(m.unoptimized) for m in run.models) < sum(len(m.unoptimized) for m in models),
+    )
+
+
+def _idle_parts(model: Model) -> list[str]:
+    """The largest submodules that hold only idle parameters, as expressions."""
+    parts = []
+    for name in model.unoptimized:
+        steps = name.split(".")
+        for depth in range(len(steps) + 1):
+            prefix = steps[:depth]
+            if not any(other.split(".")[:depth] == prefix for other in model.optimized):
+                parts.append("".join(f"[{step}]" if step.isdigit() else f".{step}" for step in prefix))
+                break
+    return list(dict.fromkeys(parts))
