@@ -15,8 +15,7 @@ def job_for(target: str, arguments: Sequence[str], is_module: bool = False, rank
     if not is_module:
         script = _checked_script(Path(target))
         root = cwd if script.is_relative_to(cwd) and cwd.parent != cwd else script.parent
-    launcher = (f"--nproc-per-node={ranks}",) if ranks > 1 else ()
-    return Job(target, tuple(arguments), cwd, root, is_module, launcher, ranks)
+    return Job(target, tuple(arguments), cwd, root, is_module, ranks)
 
 
 def _checked_script(path: Path) -> Path:

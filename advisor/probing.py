@@ -61,7 +61,7 @@ class Prober:
         if not plan:
             raise AdvisorError(NO_STEP)
         self.launcher.preload(scouting.packages)
-        self.launcher.start_forking(not scouting.changed_environment and not self.job.launcher)
+        self.launcher.start_forking(not scouting.changed_environment)
         return scouting, plan
 
     def survey(self, scouting: Scouting, plan: Plan) -> tuple[Survey, Plan]:
@@ -78,6 +78,7 @@ class Prober:
                     raise
                 continue
             if not survey.error or (scouting.error and is_graph_error(survey.error)):
+                self.notes += [f"The probe missed some evidence, by a fault of its own: {f}" for f in survey.faults]
                 return survey, plan
             if not (self._opened_up(survey) or self._spared_a_loop(survey) or self._stopped_forking()):
                 break

@@ -91,7 +91,8 @@ def _lines(plan: Plan, survey: Survey, texts: dict[str, list[str]]) -> list[Line
 
 def _memory(plan: Plan, scouting: Scouting, survey: Survey, memory_bytes: int | None) -> list[MemoryTrend]:
     steps = scouting.loops[plan.step].iterations
-    trends = [trend("host", [step.host_bytes for step in steps], scouting.peak_bytes, memory_bytes)]
+    peak = scouting.peak_bytes + max(step.worker_bytes for step in steps)
+    trends = [trend("host", [step.host_bytes + step.worker_bytes for step in steps], peak, memory_bytes)]
     on_device = [step.device_bytes for step in steps if step.device_bytes is not None]
     gpu = survey.settings.gpu if survey.settings else None
     if on_device and gpu:

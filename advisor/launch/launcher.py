@@ -95,7 +95,8 @@ class Launcher:
             "files": files,
             "hidden_variables": list(self._added),
             "stdin": self.stdin and str(self.stdin),
-            "launcher": job.launcher and [*job.launcher, "--master-addr=127.0.0.1", f"--master-port={_free_port()}"],
+            "ranks": job.ranks,
+            "master_port": _free_port() if job.ranks > 1 else 0,
             "preview": job.preview,
             "settings": settings,
         }

@@ -41,15 +41,13 @@ class Run:
         self.timeout, self.deadline = timeout, deadline
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.port: int = self.listener.getsockname()[1]
-        self.worker_bytes = 0
-        """The most private memory seen in the script's own children."""
         self._buffers: dict[socket.socket, bytes] = {}
         self._keeper: socket.socket | None = None
         self._keeper_process: psutil.Process | None = None
         self._scripts: dict[socket.socket, int] = {}
         self._states: dict[socket.socket, str] = {}
         self._stopped: list[psutil.Process] = []
-        self._heard = self._sampled = time.monotonic()
+        self._heard = time.monotonic()
         self._in_tail = self._failed = False
 
     def __enter__(self) -> Self:
@@ -82,7 +80,6 @@ class Run:
         for process in self._stopped:
             with contextlib.suppress(psutil.Error):
                 process.suspend()
-        self._sample_memory()
 
     def resume(self) -> None:
         for process in self._stopped:
@@ -129,20 +126,8 @@ class Run:
             return self._keeper_process.children(recursive=True) if self._keeper_process else []
         return []
 
-    def _sample_memory(self) -> None:
-        if time.monotonic() - self._sampled < 2 * POLL_SECONDS:
-            return
-        total = 0
-        for process in self._stopped or self._descendants():
-            if process.pid not in self._scripts.values():
-                with contextlib.suppress(psutil.Error):
-                    total += process.memory_full_info().uss
-        self.worker_bytes, self._sampled = max(self.worker_bytes, total), time.monotonic()
-
     def _receive(self) -> None:
         ready = select.select([self.listener, *self._buffers], [], [], POLL_SECONDS)[0]
-        if not ready:
-            self._sample_memory()
         for connection in sorted(ready, key=lambda connection: connection is self._keeper):
             if connection is self.listener:
                 accepted = self.listener.accept()[0]

@@ -16,8 +16,6 @@ class Job:
     cwd: Path
     root: Path
     is_module: bool = False
-    launcher: tuple[str, ...] = ()
-    """Options for torchrun. Empty for a single process."""
     ranks: int = 1
     files: dict[str, bytes] = field(default_factory=dict)
     preview: bool = False

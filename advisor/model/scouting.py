@@ -16,6 +16,8 @@ class Outcome(Record):
     cut: list[str] = []
     """The loops that were ended early, in order."""
     rank: int = 0
+    faults: list[str] = []
+    """Errors in the probe itself, which leave the recording incomplete."""
 
 
 class WorkCount(NamedTuple):
@@ -34,6 +36,7 @@ class Iteration(Record):
     system_seconds: float
     cpu_seconds: float
     host_bytes: int
+    worker_bytes: int
     device_bytes: int | None
 
 

@@ -1,5 +1,7 @@
 """Watches autograd graphs: which are never used, which reach into earlier steps, and which pile up."""
 
+import contextlib
+import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -177,25 +179,22 @@ def _form(value: Any) -> str:
 def _saved_bytes(nodes: Iterable[Any]) -> int:
     """Memory that the nodes keep for a backward pass, weights left out."""
     storages = {}
-    for node in list(nodes)[:3000]:
-        for name in _saved_names(type(node)):
-            try:
-                saved = getattr(node, name)
-                for tensor in tensors_in(saved):
-                    base = tensor if tensor._base is None else tensor._base
-                    if not (base.is_leaf and base.requires_grad):
-                        size = min(tensor.untyped_storage().nbytes(), tensor.numel() * tensor.element_size())
-                        storages[tensor.data_ptr()] = size
-            except RuntimeError:  # freed by a backward pass
-                break
+    for tensor in (tensor for node in islice(nodes, 3000) for tensor in _saved_tensors(node)):
+        base = tensor if tensor._base is None else tensor._base
+        if not (base.is_leaf and base.requires_grad) and not (tensor.is_sparse or tensor.is_nested):
+            with contextlib.suppress(RuntimeError):  # it has no storage of its own
+                size = min(tensor.untyped_storage().nbytes(), tensor.numel() * tensor.element_size())
+                storages[tensor.data_ptr()] = size
     return sum(storages.values())
 
 
-_names: dict[type, list[str]] = {}
+def _saved_tensors(node: Any) -> Iterator[Any]:
+    with contextlib.suppress(RuntimeError, AttributeError):  # a backward pass has freed them
+        for name in _saved_names(type(node)):
+            if not getattr(getattr(node, name), "unpack_hook", None):  # unpacking would rerun a checkpoint
+                yield from tensors_in(getattr(node, name.removeprefix("_raw")))
 
 
+@functools.cache
 def _saved_names(kind: type) -> list[str]:
-    if kind not in _names:
-        raw = (name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_"))
-        _names[kind] = list(raw)
-    return _names[kind]
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

@@ -11,7 +11,7 @@ import threading
 import traceback
 from typing import NoReturn
 
-from . import isolation, session
+from . import isolation, ranks, session
 from .channel import Channel
 from .spec import Spec
 
@@ -47,9 +47,8 @@ def _start(spec: Spec, channel: Channel) -> int:
         os.setsid()
         _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         isolation.enter(spec)
-        if spec.launcher:
-            torchrun = [sys.executable, "-m", "torch.distributed.run", *spec.launcher, "--no-python"]
-            os.execv(sys.executable, [*torchrun, *command("run", spec.path)])
+        if spec.ranks > 1:
+            ranks.launch(spec, command("run", spec.path))
         session.run(spec)
     except BaseException:
         traceback.print_exc()

@@ -4,7 +4,8 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -57,6 +58,7 @@ class Loops:
         self.stack: list[Pass] = []
         self.muted = False
         self.cut: list[str] = []
+        self.faults: list[str] = []
         self._library = Pass(LIBRARY_LOOP)
         setattr(sys, HOOK, self.watch)
         if hasattr(os, "register_at_fork"):
@@ -66,7 +68,7 @@ class Loops:
         if self.muted or threading.current_thread() is not threading.main_thread():
             return iterable
         current = Pass(key)
-        self.observer.enter(current)
+        self.safely(self.observer.enter, current)
         started = perf_counter()
         iterator = iter(iterable)
         current.fetch_seconds = perf_counter() - started
@@ -74,15 +76,24 @@ class Loops:
         return self._follow(current)
 
     def library_step(self) -> None:
-        if not self.observer.proceed(self._library):
-            self._library.was_cut = True
-            self.observer.leave(self._library)
+        self.safely(self.observer.proceed, self._library)
         self._library.done += 1
+
+    def safely(self, call: Callable[[Any], Any], argument: Any) -> Any:
+        """A fault of ours is noted for the report, and must not pass for a crash of the script."""
+        try:
+            return call(argument)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            fault = f"{type(error).__name__} at {os.path.basename(place.filename)}:{place.lineno}: {error}"[:200]
+            if fault not in self.faults and len(self.faults) < 3:
+                self.faults.append(fault)
+            return None
 
     def _follow(self, current: Pass) -> Iterator[Any]:
         self.stack.append(current)
         try:
-            while self.observer.proceed(current):
+            while self.safely(self.observer.proceed, current) is not False:
                 yield self._fetch(current)
             current.was_cut = True
             self.cut.append(current.key)
@@ -90,7 +101,7 @@ class Loops:
             pass
         finally:
             self.stack.remove(current)
-            self.observer.leave(current)
+            self.safely(self.observer.leave, current)
             current.sources = ()  # lets a loader's workers go when they would have gone
 
     @staticmethod

@@ -6,11 +6,11 @@ import sys
 from typing import Any
 
 
-def resident_bytes(pid: int | str = "self") -> int:
+def resident_bytes() -> int:
     """Resident memory without shared files, which come and go with the page cache."""
     if sys.platform != "linux":
-        return peak_resident_bytes() if pid == "self" else 0
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/statm", "rb") as statm:
+        return peak_resident_bytes()
+    with contextlib.suppress(OSError), open("/proc/self/statm", "rb") as statm:
         _, resident, shared = map(int, statm.read().split()[:3])
         return (resident - shared) * mmap.PAGESIZE
     return 0
@@ -22,6 +22,20 @@ def peak_resident_bytes() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def workers_private_bytes() -> int:
+    """What loader workers hold beyond the pages that they share with the script. Slow, so not for timed code."""
+    total = 0
+    for pid in worker_pids():
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as rollup:
+            total += sum(1024 * int(line.split()[1]) for line in rollup if line.startswith("Private_Dirty"))
+    return total
+
+
+def worker_pids() -> list[int]:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return [child.pid for child in multiprocessing.active_children()] if multiprocessing else []
 
 
 def faults_and_system_seconds() -> tuple[int, float]:

@@ -28,7 +28,7 @@ class Session:
         self.started = self._last_beat = perf_counter()
         self.pid = os.getpid()
         self.entry = spec.target
-        self.rank = int(os.environ["RANK"]) if spec.launcher else 0
+        self.rank = int(os.environ["RANK"]) if spec.ranks > 1 else 0
         self.channel = Channel(spec, "script", self.rank)
         self.sites = Sites(spec)
         self.loops = Loops()
@@ -44,7 +44,7 @@ class Session:
     def save(self, ended: str, error: str | None = None) -> None:
         """Write the recording as it stands."""
         result = self.loops.observer.result()
-        result.update(ended=ended, error=error, cut=self.loops.cut, rank=self.rank)
+        result.update(ended=ended, error=error, cut=self.loops.cut, rank=self.rank, faults=self.loops.faults)
         path = os.path.join(self.spec.folder, f"result{self.rank}.json")
         with open(path + ".part", "w", encoding="utf-8") as file:
             json.dump(result, file)

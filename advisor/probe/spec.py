@@ -26,8 +26,8 @@ class Spec:
     """Patched sources: the real path, and the file that holds its new bytes."""
     hidden_variables: list[str]
     stdin: str | None = None
-    launcher: list[str] = field(default_factory=list)
-    """Options for torchrun, if it starts the script."""
+    ranks: int = 1
+    master_port: int = 0
     seed_offset: int = 0
     override_seeds: bool = False
     preview: bool = False

@@ -48,12 +48,12 @@ class Work:
         self.open.append(event)
         self.loops.muted = True
         for listener in self.before:
-            listener(event)
+            self.loops.safely(listener, event)
 
     def _end(self, result: Any = None) -> None:
         self.open[-1].result = result
         for listener in self.after:
-            listener(self.open[-1])
+            self.loops.safely(listener, self.open[-1])
         self.open.pop()
         self.loops.muted = bool(self.open)
 

@@ -32,6 +32,7 @@ class Bench:
     pace: float = 1.0
     """The time of the script with the kept fixes, over the original's."""
     gate: Gate = field(init=False)
+    _kept_workers: int = 0
     _overrun: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -46,21 +47,38 @@ class Bench:
         options = {flag: value for fix in fixes for flag, value in fix.options.items()}
         return self.probed.job.patched(self.probed.project.patched(edits_of(fixes)), options)
 
+    def keep(self, fix: Fix, speedup: float) -> None:
+        self.pace /= speedup
+        self._kept_workers = fix.workers or self._kept_workers
+
     def comparison(self, before: Sequence[Fix], after: Sequence[Fix]) -> Comparison:
-        plan, survey = self.probed.plan, self.probed.survey
-        pace = self.pace if before else 1.0
-        stalled = plan.loops[plan.step].data_seconds > 0.1 * plan.step_seconds
-        original = max((loader.workers for loader in survey.loaders if loader.in_step and stalled), default=0)
-        workers = [max((fix.workers for fix in fixes if fix.workers), default=original) for fixes in (before, after)]
-        own_lengths = any(fix.changes_batches for fix in after)
-        alternate = can_alternate(self.launcher, self.probed.scouting, plan, survey)
+        workers, own_lengths = [self._workers(before), self._workers(after)], any(f.changes_batches for f in after)
+        alternate = can_alternate(self.launcher, self.probed.scouting, self.probed.plan, self.probed.survey)
         alternate &= max(workers) <= 4 and not own_lengths
-        if alternate:
-            workers = [math.lcm(*(max(1, count) for count in workers))] * 2
-        paces = [pace, pace if alternate else self.pace / max(1, workers[1] / max(1, workers[0]))]
-        first, second = (schedule_for(plan, p, w, own_lengths=own_lengths) for p, w in zip(paces, workers, strict=True))
+        paces = [self._pace(before), self._pace(after)]
+        if alternate:  # both sides take the same slices
+            workers, paces = [math.lcm(*(max(1, count) for count in workers))] * 2, [max(paces)] * 2
+        first, second = (
+            schedule_for(self.probed.plan, pace, count, own_lengths=own_lengths)
+            for pace, count in zip(paces, workers, strict=True)
+        )
         sides = Side(self.job(before), first), Side(self.job(after), second, self._patience(after))
         return Comparison(self.launcher, *sides, alternate)
+
+    @property
+    def _wait_share(self) -> float:
+        plan = self.probed.plan
+        return plan.loops[plan.step].data_seconds / plan.step_seconds
+
+    def _workers(self, fixes: Sequence[Fix]) -> int:
+        """Those whose rounds show in the step time."""
+        own = (loader.workers for loader in self.probed.survey.loaders if loader.in_step and self._wait_share > 0.1)
+        return max((fix.workers for fix in fixes if fix.workers), default=max(own, default=0))
+
+    def _pace(self, fixes: Sequence[Fix]) -> float:
+        """The expected time over the original's, for sizing a run."""
+        more_workers = max(1, self._workers(fixes)) / max(1, self._kept_workers or self._workers([]))
+        return self.pace * max(1 - self._wait_share, min(1.0, 1 / more_workers)) if fixes else 1.0
 
     def add_pair(self, comparison: Comparison) -> None:
         planned = self._planned(comparison)

@@ -20,6 +20,8 @@ def runs_through(before: GateRun, after: GateRun, same_steps: bool) -> GateCheck
     fault = None
     if after.error:
         fault = f"It crashed: {after.error.strip().splitlines()[-1][:300]}"
+    elif before.faults or after.faults:
+        fault = f"The runs could not be recorded in full: {(before.faults + after.faults)[0]}"
     elif not after.steps or (same_steps and not before.error and after.steps != before.steps):
         fault = f"It made {after.steps} steps, and the original {before.steps}."
     reach = "to the end of the script" if after.ended == "completed" else "but not the code after training"

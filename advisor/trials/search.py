@@ -22,6 +22,7 @@ from advisor.trials.timing import Comparison, SideFailed
 
 CONFIRMATION_PAIRS = 4
 MOST_RUNG_PAIRS = 6
+MOST_CHALLENGE_PAIRS = 3
 PREVIEW = "Measuring it takes a GPU, and this machine has none."
 WORTHWHILE = math.log(statistics.FLOOR)
 
@@ -129,31 +130,35 @@ class Search:
             self._did_not_fit(attempt, 2 * pair + gate + max(0, -spare) * (not self._shortfall))
             return
         share = max(spare / candidates_left, spare * min(0.6, attempt.candidate.expected_gain))
-        comparison = self._best_alternative(attempt, time.monotonic() + share - gate)
-        self._judge(attempt, comparison)
+        until = time.monotonic() + share - gate
+        attempt.fix = self._best_alternative(attempt.candidate.alternatives, until - 1.5 * pair)
+        self._judge(attempt, self._race(kept, [*kept, attempt.fix], until, MOST_RUNG_PAIRS, attempt.fix.frees_memory))
 
-    def _best_alternative(self, attempt: Attempt, until: float) -> Comparison:
-        """One pair for each alternative, then more for the leader until it has clearly won or lost."""
-        kept, tried, failure = self.kept, list[tuple[Fix, Comparison]](), None
-        for fix in attempt.candidate.alternatives:
-            if tried and time.monotonic() + 2 * fmean(tried[-1][1].seconds) > until:
+    def _race(
+        self, before: Sequence[Fix], after: Sequence[Fix], until: float, most: int, may_tie: bool = False
+    ) -> Comparison:
+        """Take pairs until one side has clearly won."""
+        comparison = self.bench.comparison(before, after)
+        self.bench.add_pair(comparison)
+        while len(comparison.pairs) < most and not _is_clear(comparison.logs, may_tie):
+            if time.monotonic() + fmean(comparison.seconds) > until:
                 break
-            comparison = self.bench.comparison(kept, [*kept, fix])
+            self.bench.add_pair(comparison)
+        return comparison
+
+    def _best_alternative(self, alternatives: Sequence[Fix], until: float) -> Fix:
+        """They meet head to head, which is quicker than racing each against a slow original."""
+        best, *challengers = alternatives
+        for challenger in challengers:
+            sides = [*self.kept, best], [*self.kept, challenger]
+            if time.monotonic() + self.bench.pair_seconds(*sides) > until:
+                break
             try:
-                self.bench.add_pair(comparison)
-                tried.append((fix, comparison))
-            except SideFailed as error:
-                failure = error
-        if not tried:
-            assert failure
-            raise failure
-        while True:
-            # An alternative further down the list asks more of the machine, and must earn that.
-            ranked = [(fmean(each.logs) - 0.01 * rank, fix, each) for rank, (fix, each) in enumerate(tried)]
-            _, attempt.fix, leader = max(ranked, key=lambda entry: entry[0])
-            if _is_clear(leader.logs, attempt.fix) or time.monotonic() + fmean(leader.seconds) > until:
-                return leader
-            self.bench.add_pair(leader)
+                gain, error = statistics.standing(self._race(*sides, until, MOST_CHALLENGE_PAIRS).logs)
+                best = challenger if gain > max(WORTHWHILE, error) else best
+            except SideFailed as failure:
+                best = best if failure.side else challenger
+        return best
 
     def _judge(self, attempt: Attempt, comparison: Comparison) -> None:
         measured = attempt.measurement = comparison.measurement()
@@ -170,7 +175,7 @@ class Search:
             else:
                 attempt.ends("kept", "It is faster." if faster else "It frees memory, and is no slower.")
                 self.ladder.append(attempt)
-                self.bench.pace /= math.exp(gain)
+                self.bench.keep(attempt.fix, math.exp(gain))
 
     def _passes_gate(self, attempt: Attempt) -> bool:
         attempt.gate = self.bench.check(self.kept, attempt.fix)
@@ -206,9 +211,7 @@ class Search:
             if pairs < 2:
                 return
             self.progress(f"Trying {', '.join(attempt.candidate.rule for attempt in leaning)} once more")
-            comparison = self.bench.comparison(kept, [*kept, *fixes])
-            while len(comparison.pairs) < pairs and not (comparison.pairs and _is_clear(comparison.logs, None)):
-                self.bench.add_pair(comparison)
+            comparison = self._race(kept, [*kept, *fixes], self._end, min(pairs, MOST_RUNG_PAIRS))
             gain, error = statistics.standing(comparison.logs)
             measured = comparison.measurement()
             if gain < max(WORTHWHILE, 1.6 * error) or self._unpaid_start(measured) or self._too_much_memory(measured):
@@ -325,11 +328,11 @@ class Search:
         )
 
 
-def _is_clear(logs: Sequence[float], fix: Fix | None) -> bool:
+def _is_clear(logs: Sequence[float], may_tie: bool) -> bool:
     gain, error = statistics.standing(logs)
-    if len(logs) >= MOST_RUNG_PAIRS or gain + 2 * error < 0 or gain > 8 * error:
+    if gain + 3 * error < 0 or gain > 8 * error:
         return True
-    harmless = bool(fix and fix.frees_memory) and gain > -WORTHWHILE
+    harmless = may_tie and gain > -WORTHWHILE
     return len(logs) >= 2 and (harmless or gain > WORTHWHILE + 2.5 * error or gain + error < WORTHWHILE)
 
 

@@ -138,4 +138,4 @@ def _result(run: Run, side: int) -> Result:
         raise SideFailed(side, f"It crashed: {timings[0].error.strip().splitlines()[-1][:300]}")
     if not timings[0].units:
         raise SideFailed(side, "It ended before a steady step could be timed.")
-    return Result(timings[0], sum(timing.peak_bytes for timing in timings) + run.worker_bytes)
+    return Result(timings[0], sum(timing.peak_bytes for timing in timings))

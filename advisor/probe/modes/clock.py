@@ -22,7 +22,7 @@ class Clock(Observer):
         self.unit, self.paces = settings["unit"], settings["loops"]
         self.ticks = -settings["idle_steps"] - 1
         self.slices: list[float] = []
-        self.whole_slices = self.units = 0
+        self.whole_slices = self.units = self.worker_bytes = 0
         self.since: float | None = None
         self.ready_seconds = 0.0
         if self.unit == LIBRARY_LOOP:
@@ -34,6 +34,8 @@ class Clock(Observer):
         if current.key == self.unit:
             return self._tick(current, pace)
         if self.since is None:
+            if current.done == (pace["warm"] or 1):
+                self._read_workers()
             return pace["warm"] is None or current.done < pace["warm"]
         if pace["stride"] and current.done >= 1 and (current.done - 1) % pace["stride"] == 0:
             self._close_slice()
@@ -59,11 +61,17 @@ class Clock(Observer):
             self.session.beat()
         elif measured == 0:
             machine.synchronize()
+            self._read_workers()
             self.ready_seconds += perf_counter() - self.session.started
             self._pause()
         elif measured % pace["stride"] == 0:
             self._close_slice(units=measured, last=measured >= pace["limit"])
         return True
+
+    def _read_workers(self) -> None:
+        started = perf_counter()
+        self.worker_bytes = max(self.worker_bytes, machine.workers_private_bytes())
+        self.ready_seconds -= perf_counter() - started
 
     def _close_slice(self, units: int | None = None, last: bool = False) -> None:
         machine.synchronize()
@@ -93,7 +101,7 @@ class Clock(Observer):
             "slices": self.slices[: self.whole_slices],
             "units": self.units,
             "ready_seconds": self.ready_seconds,
-            "peak_bytes": machine.peak_resident_bytes(),
+            "peak_bytes": machine.peak_resident_bytes() + self.worker_bytes,
             "peak_device_bytes": machine.peak_device_bytes(),
         }
 

@@ -18,6 +18,7 @@ PHASES = ("data", "forward", "backward", "update")
 MOST_ITERATIONS = 3000
 # Seconds that one pass may take: evaluation, training, and a loop around other loops.
 EVALUATION_SECONDS, TRAINING_SECONDS, OUTER_SECONDS = 0.4, 1.5, 2.5
+WORKER_READING_SECONDS = 0.3
 RANK_ITERATIONS, RANK_OUTER_ITERATIONS = 16, 2
 
 
@@ -45,6 +46,7 @@ class Scout(Observer):
         self.first_training: float | None = None
         self.first_work_time: float | None = None
         self.optimizers = self.workers = 0
+        self.workers_read = 0.0, 0
         self.idle: Counter[str] = Counter()
         self.environment, self.changed_environment = dict(os.environ), False
         self.connected, self.read_in_setup = False, set[str]()
@@ -135,7 +137,6 @@ class Scout(Observer):
     def _iteration(self, current: Pass, now: float, change: list[float]) -> dict[str, Any]:
         faults, system_seconds = machine.faults_and_system_seconds()
         cuda = machine.cuda_in_use()
-        workers = sys.modules["multiprocessing"].active_children() if "multiprocessing" in sys.modules else []
         phases = dict(zip(PHASES, change[len(KINDS) :], strict=True))
         phases["data"] = max(phases["data"], current.fetch_seconds - current.notes.fetched)
         return {
@@ -146,9 +147,16 @@ class Scout(Observer):
             "faults": faults,
             "system_seconds": system_seconds,
             "cpu_seconds": process_time(),
-            "host_bytes": machine.resident_bytes() + sum(machine.resident_bytes(worker.pid) for worker in workers),
+            "host_bytes": machine.resident_bytes(),
+            "worker_bytes": self._worker_bytes(current),
             "device_bytes": cuda.memory_allocated() if cuda else None,
         }
+
+    def _worker_bytes(self, current: Pass) -> int:
+        """Read now and then: it takes milliseconds, in which the workers would get ahead."""
+        if perf_counter() - self.workers_read[0] > WORKER_READING_SECONDS or current.done == 1:
+            self.workers_read = perf_counter(), machine.workers_private_bytes()
+        return self.workers_read[1]
 
     def _seen_enough(self, current: Pass) -> bool:
         progress = current.notes
