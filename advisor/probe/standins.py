@@ -52,18 +52,18 @@ class Marker:
 def install(torch: Any, sites: Sites, place: Callable[[Any], Any], on_sync: Callable[[], None]) -> None:
     """`place` marks the tensors in a value as being on the device."""
 
-    def for_the_user(name: str, answer: Callable[[], Any]) -> None:
+    def for_the_user(name: str, answer: Callable[[], Any], owner: Any = torch.cuda) -> None:
         # Libraries, torch and the probe keep hearing the truth, so that they stay on their CPU paths.
-        original = getattr(torch.cuda, name, None)
+        original = getattr(owner, name, None)
         if isinstance(original, type):
-            return setattr(torch.cuda, name, _class_for_the_user(original, sites, answer))
+            return setattr(owner, name, _class_for_the_user(original, sites, answer))
 
         def either(*args: Any, **kwargs: Any) -> Any:
             if original is None or sites.user_file(sys._getframe(1).f_code.co_filename):
                 return answer()
             return original(*args, **kwargs)
 
-        return setattr(torch.cuda, name, either)
+        return setattr(owner, name, either)
 
     for name, value in ANSWERS.items():
         for_the_user(name, lambda value=value: value)  # type: ignore[misc]
@@ -71,6 +71,11 @@ def install(torch: Any, sites: Sites, place: Callable[[Any], Any], on_sync: Call
         for_the_user(name, Marker)
     for_the_user("synchronize", on_sync)
     for_the_user("get_rng_state", torch.get_rng_state)
+    if accelerator := getattr(torch, "accelerator", None):
+        for_the_user("is_available", lambda: True, accelerator)
+        for_the_user("device_count", lambda: 1, accelerator)
+        for_the_user("current_accelerator", lambda: torch.device("cuda"), accelerator)
+        for_the_user("synchronize", on_sync, accelerator)
     for name in TENSOR_TYPES:
         setattr(torch.cuda, f"{name}Tensor", _tensor_type(getattr(torch, f"{name}Tensor"), place))
     torch.Generator = _generator_type(torch.Generator)

@@ -1,0 +1,91 @@
+"""What the GPU rules share. Their evidence is a live GPU, a trace of one, or a preview."""
+
+from collections.abc import Collection, Sequence
+
+import libcst as cst
+
+from advisor.engine import Declined, Evidence, Site
+from advisor.model.base import Edit
+from advisor.model.device import Preview, WouldBe
+from advisor.patching import edits
+from advisor.patching.source import Source
+
+CONVOLUTIONS = {f"Conv{kind}{rank}d" for kind in ("", "Transpose") for rank in (1, 2, 3)}
+RNNS = {"RNN", "LSTM", "GRU"}
+MOST_LISTED = 8
+
+
+def preview_of(evidence: Evidence) -> Preview | None:
+    return evidence.survey.preview if evidence.probed else None
+
+
+def listed(heading: str, work: Sequence[WouldBe]) -> list[str]:
+    lines = [f"{each.site}: `{each.name}`, {each.calls_per_step:.3g} a step." for each in work[:MOST_LISTED]]
+    rest = [f"And {len(work) - MOST_LISTED} more."] if len(work) > MOST_LISTED else []
+    return [f"Preview, with no GPU time measured. {heading}", *lines, *rest]
+
+
+def capability(evidence: Evidence) -> tuple[int, int] | None:
+    """None in a preview, and for a trace that does not name its device."""
+    if evidence.probed:
+        return None if evidence.survey.preview else evidence.gpu.capability
+    return evidence.trace.device.capability if evidence.trace.device else None
+
+
+def is_rocm(evidence: Evidence) -> bool:
+    if evidence.probed:
+        return evidence.settings.rocm
+    return bool(evidence.trace.device and evidence.trace.device.platform == "rocm")
+
+
+def math_ms(evidence: Evidence, precisions: Collection[str] = (), kinds: Collection[str] = ()) -> float:
+    """Kernel time per step. An empty filter lets everything through."""
+    return sum(
+        each.device_ms
+        for each in evidence.gpu_profile.math
+        if each.precision in (precisions or [each.precision]) and each.kind in (kinds or [each.kind])
+    )
+
+
+def share_of_step(evidence: Evidence, ms: float) -> float:
+    """The profiler slows the host and not the kernels, so live figures are set against the unprofiled step."""
+    return min(1.0, ms / evidence.step_ms)
+
+
+def layers(evidence: Evidence) -> set[str]:
+    return {layer for model in evidence.survey.models for layer in model.layers}
+
+
+def forward_site(evidence: Evidence) -> Site | None:
+    """Where a step first calls a model."""
+    if not evidence.probed:
+        return None
+    return next((call.stack[0] for call in evidence.survey.forwards if call.in_step and call.stack), evidence.step_site)
+
+
+def upload_sites(evidence: Evidence) -> list[Site]:
+    """The `.to()` and `.cuda()` calls that move a tensor from the host in a step."""
+    if preview := evidence.survey.preview:
+        return [upload.site for upload in preview.uploads if upload.name in ("to", "cuda")]
+    moves = [op for op in evidence.survey.operations if op.name in ("to", "cuda") and op.calls_in_steps and op.inputs]
+    return [op.site for op in moves if op.output and (op.inputs[0].device, op.output.device) == ("cpu", "cuda")]
+
+
+def assignments_to(evidence: Evidence, *names: str) -> list[tuple[Source, cst.Assign]]:
+    """Where the script sets a flag such as `torch.backends.cudnn.enabled`, under any alias."""
+    return [
+        (source, assignment)
+        for source in evidence.project.sources()
+        for assignment in source.find(cst.Assign)
+        if any(source.qualified(each.target) in names for each in assignment.targets)
+    ]
+
+
+def set_flag(evidence: Evidence, flag: str, value: str | bool) -> list[Edit]:
+    """Set one of torch's flags below the imports of a file that already imports torch."""
+    for source in (evidence.entry, evidence.source(evidence.step_site)):
+        if any(name.partition(".")[0] == "torch" for name in source.imports.values()):
+            spelled, imports = edits.reference(source, flag)
+            code = source.quoted(value) if isinstance(value, str) else value
+            return imports + edits.after_imports(source, f"{spelled} = {code}")
+    raise Declined("neither the script nor the file with its loop imports torch")

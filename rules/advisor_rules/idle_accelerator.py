@@ -1,0 +1,138 @@
+from collections.abc import Iterator
+from functools import partial
+
+import libcst as cst
+
+from advisor.engine import Cost, Declined, Evidence, Fix, NotApplicable, Problem, rule
+from advisor.patching import edits
+from advisor.patching.source import Source, argument, method_name, receiver
+from advisor_rules import _gpu
+
+SMALLEST_SHARE = 0.01
+SMALLEST_MODEL = 100_000
+"""With fewer parameters, launching a kernel tends to take longer than the CPU needs for the work."""
+CONSTANT = {f"torch.{name}" for name in ("zeros", "ones", "full", "eye", "arange")}
+RANDOM = {f"torch.{name}" for name in ("rand", "randn", "randint", "randperm")}
+
+Upload = tuple[Source, cst.Call]
+
+
+@rule("idle-accelerator", "Work is done on the CPU beside a GPU")
+def idle_accelerator(evidence: Evidence) -> Iterator[Problem]:
+    """A model that stays on the CPU leaves the GPU unused. A tensor that is filled on the CPU and then uploaded makes
+    the script wait for the GPU in every step, although the GPU could have filled it in place.
+
+    **Fix.** Have a device that is fixed to `"cpu"` prefer CUDA, or pass `device=` where the tensor is made. Class:
+    `exact` for constants, and `random-stream` where the GPU's generator takes over.
+
+    **Refused** where the script has no one place that names its device, and left alone for a tensor that is drawn
+    from the script's own generator.
+    """
+    if evidence.settings.gpu_available and evidence.on_cpu and not evidence.survey.preview:
+        yield _unused_gpu(evidence)
+        return
+    gpu = None if evidence.survey.preview else evidence.gpu_profile
+    uploads = list(_built_then_uploaded(evidence))
+    if not uploads:
+        return
+    cost = Cost()
+    if gpu:
+        lines = {(source.file, line) for source, call in uploads for line in source.lines(call)}
+        waits = [call for call in gpu.blocking_calls if call.site and (call.site.file, call.site.line) in lines]
+        copies = [copy for copy in gpu.copies if copy.site and (copy.site.file, copy.site.line) in lines]
+        ms = sum(wait.idle_after_ms for wait in waits) + sum(copy.device_ms for copy in copies)
+        if (share := _gpu.share_of_step(evidence, ms)) < SMALLEST_SHARE:
+            return
+        cost = evidence.cost(share)
+    seen = [f"{source.site(call)}: `{source.code(call)}`" for source, call in uploads[: _gpu.MOST_LISTED]]
+    yield Problem(
+        site=uploads[0][0].site(uploads[0][1]),
+        title="Tensors are made on the CPU and uploaded in every step",
+        evidence=seen if gpu else [*_gpu.listed("These would upload and wait:", []), *seen],
+        cost=cost,
+        fix=partial(_make_on_device, uploads),
+    )
+
+
+def _unused_gpu(evidence: Evidence) -> Problem:
+    parameters = sum(model.parameters for model in evidence.survey.models)
+    if parameters < SMALLEST_MODEL:
+        raise NotApplicable("the model is too small to gain from a GPU")
+    return Problem(
+        site=_gpu.forward_site(evidence),
+        title="This machine has a GPU, and the model runs on the CPU",
+        evidence=[f"All {parameters:,} parameters are on the CPU, and CUDA was never started."],
+        cost=evidence.cost(sum(map(evidence.phase_share, ("forward", "backward", "update"))), is_bound=True),
+        fix=partial(_prefer_cuda, evidence),
+        advice="Move the model and each batch to the GPU with `.to(device)`.",
+    )
+
+
+def _prefer_cuda(evidence: Evidence) -> Fix:
+    literals = {}
+    for source in evidence.project.sources():
+        for assignment in source.find(cst.Assign):
+            value, name = assignment.value, source.code(assignment.targets[0].target)
+            if isinstance(value, cst.Call) and source.qualified(value.func) == "torch.device" and len(value.args) == 1:
+                value = value.args[0].value
+            moves = [call for call in source.calls_to(".to") if call.args and source.code(call.args[0].value) == name]
+            is_cpu = isinstance(value, cst.SimpleString) and value.evaluated_value == "cpu"
+            is_only_choice = is_cpu and len(source.assignments(name)) == 1
+            if is_only_choice and any(evidence.ran(source.file, source.lines(call)) for call in moves):
+                literals[value] = source
+    if len(literals) != 1:
+        raise Declined("the script has no one place that fixes its device to the CPU")
+    ((literal, source),) = literals.items()
+    available, imports = edits.reference(source, "torch.cuda.is_available")
+    return Fix(
+        title="Use the GPU where there is one",
+        effect="random-stream",
+        edits=imports + edits.surround(source, literal, f"{source.quoted('cuda')} if {available}() else ", ""),
+        took_effect=lambda run: any(model.device.startswith("cuda") for model in run.models),
+        start_seconds=3,
+    )
+
+
+def _built_then_uploaded(evidence: Evidence) -> Iterator[Upload]:
+    for site in dict.fromkeys(_gpu.upload_sites(evidence)):
+        source = evidence.source(site)
+        call = next((node for node in source.expressions_at(site) if method_name(node) in ("to", "cuda")), None)
+        if not isinstance(call, cst.Call) or not isinstance(factory := receiver(call), cst.Call):
+            continue
+        # With `requires_grad`, the leaf that gets the gradient would move as well.
+        special = any(argument(factory, name) for name in ("generator", "device", "out", "pin_memory", "requires_grad"))
+        is_plain = not special and not any(arg.star == "**" for arg in factory.args) and not factory.lpar
+        if source.qualified(factory.func) in CONSTANT | RANDOM and is_plain and _device_of(source, call):
+            yield source, call
+
+
+def _device_of(source: Source, upload: cst.Call) -> str | None:
+    if not upload.args:
+        return source.quoted("cuda") if method_name(upload) == "cuda" else None
+    given = argument(upload, "device", 0)
+    if not given or len(upload.args) > 1 or method_name(upload) == "cuda":
+        return None
+    # `.to(other)` also takes a tensor, which `device=` does not.
+    return source.code(given.value) if given.keyword or _names_a_device(source, given.value) else None
+
+
+def _names_a_device(source: Source, node: cst.BaseExpression) -> bool:
+    if isinstance(node, cst.IfExp):
+        return _names_a_device(source, node.body)
+    if isinstance(node, cst.Call):
+        return source.qualified(node.func) == "torch.device"
+    if isinstance(node, cst.Name):
+        values = [each.value for each in source.assignments(node.value) if not isinstance(each.value, cst.Name)]
+        return bool(values) and all(value and _names_a_device(source, value) for value in values)
+    is_attribute = isinstance(node, cst.Attribute) and node.attr.value == "device"
+    return is_attribute or isinstance(node, cst.SimpleString | cst.FormattedString)
+
+
+def _make_on_device(uploads: list[Upload]) -> Fix:
+    changes, draws = [], False
+    for source, call in uploads:
+        factory = cst.ensure_type(receiver(call), cst.Call)
+        changes += edits.set_keyword(source, factory, "device", _device_of(source, call) or "")
+        changes += edits.splice(source, source.span(factory)[1], source.span(call)[1], "")
+        draws |= source.qualified(factory.func) in RANDOM
+    return Fix(title="Make the tensors on the device", effect="random-stream" if draws else "exact", edits=changes)

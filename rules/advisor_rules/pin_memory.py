@@ -1,0 +1,108 @@
+from collections.abc import Iterator
+from functools import partial
+
+import libcst as cst
+
+from advisor.engine import Cost, Declined, Evidence, Fix, NotMeasured, Problem, Site, rule
+from advisor.model.base import Edit
+from advisor.model.recording import Loader
+from advisor.patching import edits
+from advisor.patching.origins import Change
+from advisor.patching.source import argument, method_name, receiver
+from advisor_rules import _gpu
+
+SMALLEST_SHARE = 0.01
+PIN_MEMORY_POSITION = 7
+
+
+@rule("pin-memory", "Batches are uploaded from pageable memory")
+def pin_memory(evidence: Evidence) -> Iterator[Problem]:
+    """The GPU cannot read ordinary memory, so the driver first copies each batch into a pinned buffer while the
+    script waits. A loader can pin batches ahead of time, and the upload can then run while the script goes on.
+
+    **Fix.** `pin_memory=True` for the training loader, and `non_blocking=True` where its loop uploads a batch.
+    Copies to the host are never touched. Class: `exact`.
+
+    **Refused** where the script pins a buffer of its own, which it might refill while an upload still reads it.
+    """
+    loaders = _unpinned_loaders(evidence) if evidence.probed else []
+    if preview := _gpu.preview_of(evidence):
+        if not preview.uploads or not loaders:
+            return
+        site: Site | None = preview.uploads[0].site
+        seen, cost = _gpu.listed("These would upload and wait:", preview.uploads), Cost()
+    else:
+        gpu = evidence.gpu_profile
+        if gpu.pageable_upload_ms is None:
+            raise NotMeasured("the trace does not say which uploads are from pinned memory")
+        if _gpu.share_of_step(evidence, gpu.pageable_upload_ms) < SMALLEST_SHARE:
+            return
+        copies = [copy for copy in gpu.copies if (copy.direction, copy.memory) == ("upload", "pageable")]
+        idle_ms = sum(call.idle_after_ms for call in gpu.blocking_calls if call.kind == "upload")
+        site = next((copy.site for copy in copies if copy.site), _gpu.forward_site(evidence))
+        seen = [
+            f"Pageable uploads take {gpu.pageable_upload_ms:.3g} ms a step, and {idle_ms:.3g} ms of idle GPU follow."
+        ]
+        cost = evidence.cost(_gpu.share_of_step(evidence, gpu.pageable_upload_ms + idle_ms), is_bound=True)
+    yield Problem(
+        site=loaders[0].stack[0] if loaders else site,
+        title="Uploads come from pageable memory",
+        evidence=seen,
+        cost=cost,
+        fix=partial(_pin, evidence, loaders),
+        advice=None if loaders else "Pin batches with the loader's `pin_memory`, and upload with `non_blocking=True`.",
+    )
+
+
+def _unpinned_loaders(evidence: Evidence) -> list[Loader]:
+    in_step = [loader for loader in evidence.survey.loaders if loader.in_step and loader.stack]
+    return [each for each in in_step if not each.pin_memory and not (each.dataset and each.dataset.on_device)]
+
+
+def _pin(evidence: Evidence, loaders: list[Loader]) -> Fix:
+    if not loaders:
+        raise Declined("what is uploaded does not come from a DataLoader that could pin it")
+    for source in evidence.project.sources():
+        for call in source.find(cst.Call):
+            is_factory = (source.qualified(call.func) or "").rpartition(".")[0] == "torch"
+            if method_name(call) == "pin_memory" or (is_factory and argument(call, "pin_memory")):
+                raise Declined(f"the script pins a buffer of its own at {source.site(call)}")
+    change = Change()
+    for loader in loaders:
+        source = evidence.source(loader.stack[0])
+        if not (source.qualified(source.call_at(loader.stack[0]).func) or "").endswith(".DataLoader"):
+            raise Declined(f"the loader at {loader.stack[0]} is not built by a call to `DataLoader`")
+        uploads = _without_waiting(evidence, loader)
+        given = evidence.origins.keyword(loader.stack, "pin_memory", PIN_MEMORY_POSITION)
+        if given and given.source.code(given.node) != "False":
+            raise Declined(f"the script decides on pinning itself, with `{given.source.code(given.node)}`")
+        change += evidence.origins.set_keyword(loader.stack, "pin_memory", "True", PIN_MEMORY_POSITION) + Change(
+            uploads
+        )
+    return Fix(
+        title="Pin batches, and upload them without waiting",
+        effect="exact",
+        edits=change.edits,
+        took_effect=lambda run: any(loader.pin_memory for loader in run.loaders),
+    )
+
+
+def _without_waiting(evidence: Evidence, loader: Loader) -> list[Edit]:
+    """Only in the loop that fetches. A helper elsewhere may also move tensors back, where not waiting is unsafe."""
+    if not loader.fetched_at:
+        return []
+    source = evidence.source(loader.fetched_at)
+    fetch = source.statement_at(loader.fetched_at.line)
+    loop = fetch if isinstance(fetch, cst.For) else source.enclosing(fetch, cst.For, cst.While)
+    if not loop:
+        return []
+    changes = []
+    for site in _gpu.upload_sites(evidence):
+        calls = [node for node in source.expressions_at(site) if method_name(node) in ("to", "cuda")]
+        if site.file == source.file and site.line in source.lines(loop) and calls:
+            call = cst.ensure_type(calls[0], cst.Call)
+            is_plain = len(call.args) <= 1 and not any(arg.star for arg in call.args)
+            # What a call makes on the spot is not pinned.
+            if is_plain and not argument(call, "non_blocking") and not source.find(cst.Call, receiver(call)):
+                changes += edits.set_keyword(source, call, "non_blocking", "True")
+    return changes

@@ -1,0 +1,68 @@
+from collections.abc import Iterator
+from functools import partial
+
+from advisor.engine import Cost, Declined, Evidence, Fix, NotApplicable, NotMeasured, Problem, rule
+from advisor_rules import _gpu
+
+SMALLEST_SHARE = 0.03
+LEGACY_FLAG = "torch.backends.cuda.matmul.allow_tf32"
+NEW_FLAG = "torch.backends.cuda.matmul.fp32_precision"
+
+
+@rule("tf32", "Matrix products do not use the tensor cores")
+def tf32(evidence: Evidence) -> Iterator[Problem]:
+    """From Ampere on, NVIDIA GPUs can multiply fp32 matrices on their tensor cores, with inputs rounded to 10 bits
+    of mantissa. torch does that for convolutions by default, and for matrix products only when asked.
+
+    **Fix.** Set `torch.backends.cuda.matmul.allow_tf32`. A script that uses `fp32_precision` gets that form, because
+    torch raises when the two are mixed. Class: `precision`.
+
+    **Refused** where the script chooses the precision of matrix products itself.
+    """
+    if preview := _gpu.preview_of(evidence):
+        products = [work for work in preview.fp32_math if not work.name.startswith(("conv", "lstm", "gru", "rnn"))]
+        if not products or evidence.settings.tf32:
+            return
+        seen, cost = _gpu.listed("These would run without TF32:", products), Cost()
+    else:
+        ms = _gpu.math_ms(evidence, ["fp32"], ["matmul"])
+        share = _gpu.share_of_step(evidence, ms)
+        if share < SMALLEST_SHARE or (evidence.probed and evidence.settings.tf32):
+            return
+        _require_tf32_units(evidence)
+        seen, cost = [f"fp32 matrix products take {ms:.3g} ms of GPU time a step."], evidence.cost(share, is_bound=True)
+    yield Problem(
+        site=_gpu.forward_site(evidence),
+        title="fp32 matrix products run without TF32",
+        evidence=seen,
+        cost=cost,
+        fix=partial(_allow, evidence),
+        advice=None if evidence.probed else f"Set `{LEGACY_FLAG} = True` at the top of the script.",
+        expected_gain=0.6 * (cost.share or 0),
+    )
+
+
+def _require_tf32_units(evidence: Evidence) -> None:
+    capability = _gpu.capability(evidence)
+    if _gpu.is_rocm(evidence) or (capability and capability < (8, 0)):
+        raise NotApplicable("TF32 takes an NVIDIA GPU from Ampere on")
+    if not capability and not _gpu.math_ms(evidence, ["tf32"]):
+        raise NotMeasured("the trace does not say whether its GPU has TF32")
+
+
+def _allow(evidence: Evidence) -> Fix:
+    sources = evidence.project.sources()
+    flags = _gpu.assignments_to(evidence, LEGACY_FLAG, NEW_FLAG, "torch.backends.fp32_precision")
+    calls = [(source, call) for source in sources for call in source.calls_to("torch.set_float32_matmul_precision")]
+    if chosen := [source.site(node) for source, node in (*flags, *calls)]:
+        raise Declined(f"the script chooses this precision itself, at {chosen[0]}")
+    uses_new_form = any(".fp32_precision" in source.text for source in sources)
+    return Fix(
+        title="Allow TF32 in matrix products",
+        effect="precision",
+        edits=_gpu.set_flag(evidence, NEW_FLAG, "tf32")
+        if uses_new_form
+        else _gpu.set_flag(evidence, LEGACY_FLAG, True),
+        took_effect=lambda run: bool(run.settings and run.settings.tf32),
+        caveat="It does nothing on GPUs before Ampere.",
+    )
