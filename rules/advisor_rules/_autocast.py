@@ -166,7 +166,7 @@ def _convert_targets(source: Source, assignment: cst.Assign, outputs: Outputs) -
         pairs = [(target, "clean" if outputs[0] == "clean" else f"tuple of {outputs[0]}")]
     lines = []
     for node, form in pairs:
-        if form == "clean" or source.code(node) == "_":
+        if form == "clean" or _is_never_read(source, node):
             continue
         if (
             isinstance(form, list)
@@ -177,6 +177,17 @@ def _convert_targets(source: Source, assignment: cst.Assign, outputs: Outputs) -
             raise Declined(f"what the model returns at {source.site(assignment)} cannot be cast back to fp32")
         lines.append(f"{source.code(node)} = {CONVERSIONS[form].format(name=source.code(node))}")
     return edits.insert_after(source, source.statement(assignment), "\n".join(lines)) if lines else []
+
+
+def _is_never_read(source: Source, target: cst.BaseExpression) -> bool:
+    is_shared = bool(source.find(cst.Global)) or bool(source.find(cst.Nonlocal))
+    if is_shared or not isinstance(target, cst.Name):
+        return source.code(target) == "_"
+    scope = source.scope(target)
+    mentions = source.mentions(target.value, scope)
+    written = [node for node in mentions if source.is_written(node) and not source.enclosing(node, cst.AugAssign)]
+    with_their_own = {source.scope(node) for node in written} - {scope}
+    return all(node in written or source.scope(node) in with_their_own for node in mentions)
 
 
 def _convert_fields(source: Source, assignment: cst.Assign, fields: dict[str, str]) -> list[Edit]:

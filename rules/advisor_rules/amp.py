@@ -113,8 +113,11 @@ def _mixed_precision(evidence: Evidence) -> Fix:
 
 
 def _calls_in_steps(evidence: Evidence) -> list[ModelCall]:
-    in_steps = {call.stack[0] for call in evidence.survey.forwards if call.in_step and call.stack}
-    calls = [call for call in evidence.survey.low_precision.calls if call.site in in_steps]
+    survey = evidence.survey
+    # An occasional call that trains nothing, such as drawing samples, is not worth its rounding.
+    regular = [call for call in survey.forwards if call.applied or 2 * call.calls * evidence.plan.cycle >= survey.steps]
+    in_steps = {call.stack[0] for call in regular if call.in_step and call.stack}
+    calls = [call for call in survey.low_precision.calls if call.site in in_steps]
     if not calls:
         raise Declined("no call of a model in the script's own code could be tried in low precision")
     if len(calls) > MOST_CALLS:
