@@ -1,0 +1,164 @@
+import re
+import shutil
+from collections.abc import Iterator
+from functools import partial
+
+import libcst as cst
+
+from advisor.engine import Declined, Evidence, Fix, NotApplicable, NotMeasured, Problem, rule
+from advisor.model.base import Edit
+from advisor.model.recording import Model
+from advisor.patching import edits
+from advisor.patching.source import Statement
+from advisor_rules._repeated_code import integer
+from advisor_rules._variables import changed_in
+
+START_SECONDS = 40
+"""A usual time to compile a small model. It only plans the trial, which measures the real one."""
+SMALLEST_SHARE = 0.25
+LIKELY_SAVING = 0.4
+"""Of the time in fusable operators, or spent waiting for launches."""
+MOST_SHAPES = 3
+FUSABLE = re.compile(
+    r"aten::_?(add|sub|mul|div|neg|pow|exp|log|r?sqrt|tanh|sigmoid|erf|(leaky_)?relu|clamp(_min)?|threshold|gelu|silu"
+    r"|where|masked_fill|sum|mean|copy|cat|(log_)?softmax|native_(layer|batch)_norm)(_|_backward|_backward_data)?"
+)
+EXPORTS = ("torch.jit.script", "torch.jit.trace", "torch.onnx.export", "torch.export.export")
+RECURRENT = {"RNN", "GRU", "LSTM"}
+
+
+@rule("compile", "Many small operators could be compiled into a few")
+def compile_model(evidence: Evidence) -> Iterator[Problem]:
+    """Each small operator is a trip through Python and a pass over memory, and on a GPU a launch that the device may
+    have to wait for. `torch.compile` joins them into a few kernels, at the price of compiling at each start.
+
+    **Fix.** `model.compile()`, which works in place and so keeps checkpoint keys. It is skipped on a machine without
+    `g++`. Class: `rounding`, or `random-stream` for a model that draws random numbers. The trial measures the time to
+    compile and counts it against the job's length.
+
+    **Not proposed** where the job is too short to pay that time back, where input shapes keep changing, for recurrent
+    layers, and with double backward. **Refused** where the job's length is not known, and where the script exports
+    the model or has its own switch for compiling.
+    """
+    gpu = evidence.trace.gpu
+    if gpu and gpu.compiled:
+        return
+    if gpu:
+        share = min(1.0, gpu.idle.launch_ms / (evidence.trace.step_ms or evidence.step_ms))
+        fact = f"The GPU waits for the next of {gpu.kernel_launches:,.0f} launches for {share:.0%} of a step."
+    else:
+        share = _fusable_share(evidence)
+        fact = f"Elementwise operators and reductions take about {share:.0%} of a step."
+    if share < SMALLEST_SHARE:
+        return
+    if not evidence.probed:
+        advice = 'Try `model.compile()`, with `mode="reduce-overhead"` if shapes are fixed.'
+        yield Problem(
+            None,
+            "The host cannot launch kernels fast enough",
+            [fact],
+            evidence.cost(share, is_bound=True),
+            advice=advice,
+        )
+        return
+    models = _compilable(evidence)
+    break_even, job_steps = (
+        START_SECONDS / (LIKELY_SAVING * share * evidence.plan.step_seconds),
+        _job_steps(evidence),
+    )
+    if job_steps and job_steps < 2 * break_even:
+        raise NotApplicable(f"the job's {job_steps:,} steps are too few to pay back the time to compile")
+    if not shutil.which("g++"):
+        raise NotMeasured("compiling needs `g++`, which is not on PATH")
+    length = f"The job has {job_steps:,}." if job_steps else "The job's length is not known."
+    yield Problem(
+        site=models[0].names[-1].site,
+        title=f"`{models[0].name}` is not compiled",
+        evidence=[
+            fact,
+            f"By a rough estimate, not a measurement, compiling pays after {break_even:,.0f} steps. {length}",
+        ],
+        cost=evidence.cost(share, is_bound=True),
+        fix=partial(_compile, evidence, models, job_steps),
+        expected_gain=0.01,  # last, since its trial is dear and other fixes take away part of its gain
+    )
+
+
+def _job_steps(evidence: Evidence) -> int | None:
+    """Also for a loop such as `while step < steps`, whose length the probe cannot ask for."""
+    site = evidence.plan.loops[evidence.plan.step].site
+    if evidence.plan.job_steps or evidence.plan.epoch or not site:
+        return evidence.plan.job_steps
+    source = evidence.source(site)
+    loop = source.statement_at(site.line)
+    if isinstance(loop, cst.While) and isinstance(test := loop.test, cst.Comparison):
+        counts = any(source.code(each) == f"{source.code(test.left)} += 1" for each in source.find(cst.AugAssign, loop))
+        if counts and isinstance(test.comparisons[0].operator, cst.LessThan | cst.LessThanEqual):
+            return integer(evidence, source, test.comparisons[0].comparator)
+    return None
+
+
+def _fusable_share(evidence: Evidence) -> float:
+    if not evidence.probed:
+        raise NotMeasured("a trace without GPU events does not show what compiling would save")
+    of_operators = sum(op.share for op in evidence.trace.operators if FUSABLE.fullmatch(op.name))
+    return of_operators * (evidence.phase_share("forward") + evidence.phase_share("backward"))
+
+
+def _compilable(evidence: Evidence) -> list[Model]:
+    survey = evidence.survey
+    in_steps = [survey.models[index] for index in sorted({each.model for each in survey.forwards if each.in_step})]
+    if any(model.compiled for model in survey.models):
+        raise NotApplicable("the script compiles its model already")
+    if any(backward.create_graph for backward in survey.backwards):
+        raise NotApplicable("compiled code does not support double backward")
+    if any(len(model.input_shapes) > MOST_SHAPES for model in in_steps):
+        raise NotApplicable("input shapes keep changing, and each change may compile again")
+    # `Module.compile` does not trace a `forward` that is torch's own.
+    models = [m for m in in_steps if m.names and not m.type.startswith("torch.") and RECURRENT.isdisjoint(m.layers)]
+    if not models:
+        raise NotApplicable("no model of the script's own class, without recurrent layers, is called in a step")
+    return models
+
+
+def _compile(evidence: Evidence, models: list[Model], job_steps: int | None) -> Fix:
+    for source in evidence.project.sources():
+        if own := source.calls_to("torch.compile"):
+            raise Declined(f"the script has its own switch for it, at {source.site(own[0])}")
+        if exports := source.calls_to(*EXPORTS):
+            raise Declined(
+                f"the model may be exported at {source.site(exports[0])}, which compiling in place can break"
+            )
+    if not job_steps:
+        raise Declined("the job's length is not known, so compiling might cost more than it saves")
+    places: dict[tuple[str, Statement], list[str]] = {}
+    for model in models:
+        places.setdefault(_loop_using(evidence, model), []).append(model.name)
+    changes: list[Edit] = []
+    for (file, loop), names in places.items():
+        source = evidence.project.source(file)
+        which, imports = edits.reference(source, "shutil.which")
+        calls = "".join(f"\n    {name}.compile()" for name in names)
+        code = f"if {which}({source.quoted('g++')}):  # compiling needs a C++ compiler{calls}"
+        changes += [*imports, *edits.insert_before(source, loop, code + "\n")]
+    draws = any(op.name.startswith(("dropout", "rand", "bernoulli", "normal")) for op in evidence.survey.operations)
+    draws |= any("Dropout" in layer for model in models for layer in model.layers)
+    return Fix(
+        title="Compile the model in place",
+        effect="random-stream" if draws else "rounding",
+        edits=changes,
+        took_effect=lambda run: any(model.compiled for model in run.models),
+        start_seconds=START_SECONDS,
+        caveat="Each start compiles again, faster once torch's cache is warm.",
+    )
+
+
+def _loop_using(evidence: Evidence, model: Model) -> tuple[str, Statement]:
+    """The outermost loop, or else the statement, from which the model is called."""
+    site = model.names[-1].site
+    source = evidence.source(site)
+    statement = source.statement_at(site.line)
+    loop = source.statement([statement, *source.loops_around(statement)][-1])
+    if {model.name, model.name.partition(".")[0]} & changed_in(source, [loop]):
+        raise Declined(f"`{model.name}` is replaced inside the loop at {source.site(loop)}")
+    return site.file, loop

@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+from advisor.engine import Evidence
+from advisor.model.trace import GpuProfile, IdleTime, TraceProfile
+
+SCRIPT = """
+    import torch
+    from torch import nn
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.ones(256))
+
+        def forward(self, x):
+            for _ in range(20):
+                x = (x * self.gain).tanh() + x / 2
+            return x
+
+    def train(net):
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+        batch = torch.randn(256, 256)
+        for step in range(10_000_000):
+            optimizer.zero_grad()
+            net(batch).mean().backward()
+            optimizer.step()
+
+    torch.set_num_threads(1)
+    model = Net()
+    train(model)
+"""
+
+
+def with_steps(probe, length):
+    live = probe.evidence.live
+    loops = live.plan.loops | {live.plan.step: live.plan.loops[live.plan.step].model_copy(update={"length": length})}
+    plan = live.plan.model_copy(update={"loops": loops})
+    return replace(probe, evidence=replace(probe.evidence, probed=replace(live, plan=plan)))
+
+
+def test_a_long_job_is_compiled_where_a_compiler_is(lab, monkeypatch):
+    probe = lab.probe(SCRIPT)
+    monkeypatch.setattr("shutil.which", lambda name: f"/bin/{name}")
+    fix = probe.fix("compile")
+    assert (fix.effect, fix.start_seconds > 0) == ("rounding", True)
+    assert "    model.compile()\n\ntrain(model)" in probe.patched(fix)
+    assert with_steps(probe, 200).state("compile") == "not applicable"
+    assert "not known" in with_steps(probe, None).findings("compile")[0].declined
+
+    idle = IdleTime(loader_ms=0, sync_ms=0, communication_ms=0, launch_ms=6, other_ms=0)
+    times = dict.fromkeys(("busy_ms", "compute_ms", "idle_ms", "kernel_ms", "blocked_ms", "kernel_launches"), 4)
+    unknown = dict.fromkeys(("median_kernel_us", "pageable_upload_ms", "pinned_upload_ms"))
+    trace = TraceProfile(step_ms=10, gpu=GpuProfile(idle=idle, **times, **unknown))
+    alone = Evidence(probe.evidence.environment, probe.evidence.profile.model_copy(update={"trace": trace}))
+    (finding,) = replace(probe, evidence=alone).findings("compile")
+    assert finding.cost.share == 0.6 and finding.advice
+
+    monkeypatch.setattr("shutil.which", lambda name: None)
+    assert probe.state("compile") == "not measured"
