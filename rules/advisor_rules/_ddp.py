@@ -1,0 +1,24 @@
+"""Finds the models that are wrapped in DistributedDataParallel, and where."""
+
+import libcst as cst
+
+from advisor.engine import Evidence, NotApplicable
+from advisor.model.recording import Model
+from advisor.patching.source import Source
+from advisor_rules._recorded_calls import called_name
+
+
+def wrapped_models(evidence: Evidence) -> list[Model]:
+    models = [model for model in evidence.survey.models if model.ddp and "DistributedDataParallel" in model.layers]
+    if not models or evidence.settings.world_size < 2:
+        raise NotApplicable("no model is trained with DistributedDataParallel over several processes")
+    return models
+
+
+def wrappings(evidence: Evidence) -> list[tuple[Source, cst.Call]]:
+    return [
+        (source, call)
+        for source in evidence.project.sources()
+        for call in source.find(cst.Call)
+        if called_name(source, call) == "DistributedDataParallel" and evidence.ran(source.file, source.lines(call))
+    ]

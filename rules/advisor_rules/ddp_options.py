@@ -1,0 +1,119 @@
+from collections.abc import Iterator
+from functools import partial
+
+import libcst as cst
+
+from advisor.engine import Cost, Declined, Evidence, Fix, Problem, rule
+from advisor.model.base import Edit
+from advisor.model.recording import Model, Observed
+from advisor.patching import edits
+from advisor.patching.source import Source, argument
+from advisor_rules._ddp import wrapped_models, wrappings
+from advisor_rules._line_costs import SMALLEST_SHARE
+
+SEARCH, VIEWS = "find_unused_parameters", "gradient_as_bucket_view"
+COPY_BYTES_PER_SECOND = {"cpu": 3e9, "cuda": 3e11}
+"""Rough rates, which only decide whether the copies are worth a trial."""
+BRANCHES = (cst.If, cst.IfExp, cst.While, cst.Match, cst.Try, cst.BooleanOperation)
+
+
+@rule("ddp-options", "DistributedDataParallel does needless work")
+def ddp_options(evidence: Evidence) -> Iterator[Problem]:
+    """`find_unused_parameters=True` walks the whole graph after each forward pass, and adds an exchange to each
+    backward pass. Without `gradient_as_bucket_view`, every gradient is copied into a bucket and back. On GPUs, the
+    `gloo` backend sends gradients through the host.
+
+    **Fix.** Drop the search and pass `gradient_as_bucket_view=True`. Class: `rounding`. The backend gets advice.
+
+    **Refused.** The search stays where a module has a branch or a layer that it never mentions again, or where
+    parameters are frozen along the way, because some step might then leave one unused. Gradients do not become views
+    where the script assigns or detaches them.
+    """
+    models, found = wrapped_models(evidence), wrappings(evidence)
+    site = found[0][0].site(found[0][1]) if found else evidence.step_site
+    searches = any(model.ddp and model.ddp[SEARCH] for model in models) and _uses_every_parameter(evidence, models)
+    copied = [model for model in models if model.ddp and not model.ddp[VIEWS]]
+    seconds = sum(2 * m.size_bytes / COPY_BYTES_PER_SECOND["cpu" if m.device == "cpu" else "cuda"] for m in copied)
+    copy_share = min(0.3, seconds / evidence.plan.step_seconds)
+    copies = copy_share >= SMALLEST_SHARE and not _replaces_gradients(evidence)
+    facts = [
+        *["It looks for unused parameters in every step, and no module has a branch that could leave one."] * searches,
+        *[f"Gradients of {sum(m.size_bytes for m in copied) / 1e6:.3g} MB are copied to buckets and back."] * copies,
+    ]
+    if facts:
+        yield Problem(
+            site=site,
+            title="DistributedDataParallel is set up for a case that this model is not"
+            if searches
+            else "Gradients are copied twice in each exchange",
+            evidence=facts,
+            cost=Cost(),
+            fix=partial(_set_options, found, searches, copies),
+            expected_gain=0.05 * searches + copy_share * copies / 2,
+        )
+    if evidence.settings.gpu and evidence.settings.backend == "gloo":
+        advice = 'Pass `backend="nccl"` to `init_process_group` where NCCL is available, which excludes Windows.'
+        yield Problem(
+            site, "GPUs exchange gradients through the host", ["The backend is `gloo`."], Cost(), advice=advice
+        )
+
+
+def _uses_every_parameter(evidence: Evidence, models: list[Model]) -> bool:
+    """On any path, by the code. Should one be unused on the path that runs, DDP raises and the gate sees it."""
+    layers, sources = {layer for model in models for layer in model.layers}, evidence.project.sources()
+    if any(source.calls_to(".requires_grad_") or ".requires_grad =" in source.text for source in sources):
+        return False
+    classes = [(s, each) for s in sources for each in s.find(cst.ClassDef) if each.name.value in layers]
+    foreign = layers - {each.name.value for _, each in classes}
+    imports_models = any(
+        name.startswith(("transformers", "timm", "torchvision.models")) for s in sources for name in s.imports.values()
+    )
+    return not (foreign and imports_models) and all(_runs_straight(source, each) for source, each in classes)
+
+
+def _runs_straight(source: Source, module: cst.ClassDef) -> bool:
+    methods = [each for each in source.find(cst.FunctionDef, module) if each.name.value != "__init__"]
+    if any(source.find(kind, method) for method in methods for kind in BRANCHES):
+        return False
+    if any(
+        source.code(each.value).startswith("self.") for method in methods for each in source.find(cst.Subscript, method)
+    ):
+        return False  # it may pick one of several layers
+    built = [each for each in source.find(cst.Attribute, module) if source.is_written(each)]
+    return all(
+        len(source.mentions(source.code(each), module)) > 1 for each in built if source.code(each.value) == "self"
+    )
+
+
+def _replaces_gradients(evidence: Evidence) -> bool:
+    def touches(source: Source, grad: cst.Attribute) -> bool:
+        return source.is_written(grad) or source.code(source.parent(grad) or grad).endswith((".detach_", ".data"))
+
+    return any(backward.create_graph for backward in evidence.survey.backwards) or any(
+        each.attr.value == "grad" and touches(source, each)
+        for source in evidence.project.sources()
+        for each in source.find(cst.Attribute)
+    )
+
+
+def _set_options(found: list[tuple[Source, cst.Call]], searches: bool, copies: bool) -> Fix:
+    if not found or any(arg.star for _, call in found for arg in call.args):
+        raise Declined("the wrapper's options are not written at a call in the script's own files")
+    changes: list[Edit] = []
+    for source, call in found:
+        search = argument(call, SEARCH) if searches else None
+        if search and copies and not argument(call, VIEWS):
+            changes += edits.splice(source, source.span(search)[0], source.span(search.value)[1], f"{VIEWS}=True")
+            continue
+        if search:
+            changes += edits.remove_argument(source, call, search)
+        if copies:
+            changes += edits.set_keyword(source, call, VIEWS, "True")
+
+    def took_effect(run: Observed) -> bool:
+        options = [model.ddp for model in run.models if model.ddp]
+        return all(not (searches and each[SEARCH]) and (each[VIEWS] or not copies) for each in options)
+
+    parts = [*[f"drop `{SEARCH}`"] * searches, *[f"pass `{VIEWS}=True`"] * copies]
+    title = " and ".join(parts)
+    return Fix(title=title[0].upper() + title[1:], effect="rounding", edits=changes, took_effect=took_effect)
