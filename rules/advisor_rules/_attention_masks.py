@@ -9,7 +9,7 @@ from advisor.patching import edits
 from advisor.patching.source import Source, argument
 from advisor_rules._attention_chain import Link
 from advisor_rules._recorded_calls import called_name, operands
-from advisor_rules._variables import number
+from advisor_rules._variables import definition, number
 
 INFINITY = re.compile(r"""-float\(.inf.\)|float\(.-inf.\)|-\w+\.inf""", re.IGNORECASE)
 LOWEST = re.compile(r"torch\.finfo\(.*\)\.min|-torch\.finfo\(.*\)\.max")
@@ -98,6 +98,8 @@ def _fixed_parts(source: Source, node: cst.BaseExpression, depth: int = 12) -> l
 
 
 def _only_value(source: Source, node: cst.Name | cst.Attribute) -> list[cst.BaseExpression] | None:
+    if isinstance(node, cst.Name) and (assignment := definition(source, node)):
+        return [assignment.value]
     code = source.code(node)
     scope = source.scope(node) if isinstance(node, cst.Name) else source.enclosing(node, cst.ClassDef)
     values = [each.value for each in source.assignments(code, scope) if each.value]

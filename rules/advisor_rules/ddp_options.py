@@ -43,7 +43,7 @@ def ddp_options(evidence: Evidence) -> Iterator[Problem]:
     if facts:
         yield Problem(
             site=site,
-            title="DistributedDataParallel is set up for a case that this model is not"
+            title="Every step searches for unused parameters"
             if searches
             else "Gradients are copied twice in each exchange",
             evidence=facts,

@@ -109,7 +109,8 @@ def _rewrite(source: Source, chain: Chain) -> list[Edit]:
     function, imports = edits.reference(source, "torch.nn.functional.scaled_dot_product_attention")
     arguments = ", ".join([*tensors, *options])
     indent, line = source.indent(chain.mix.node), source.lines(chain.mix.node).start
-    if source.span(chain.mix.node)[0] - source.line_start(line) + len(function + arguments + ending) > LINE_LENGTH:
+    rest = len(source.line_text(line).partition("#")[0]) - len(source.code(chain.mix.node))
+    if rest + len(function + arguments + ending) > LINE_LENGTH:
         arguments = f"\n{indent}{source.module.default_indent}{arguments}\n{indent}"
     call = f"{function}({arguments}){ending}{'.contiguous()' * _is_viewed(source, chain.mix.node)}"
     return [*imports, *mended, *_removed(source, removed), *edits.replace(source, chain.mix.node, call)]
