@@ -126,7 +126,7 @@ class Prober:
                     ) from error
 
     def _began_preview(self, run: Outcome) -> bool:
-        if self.job.preview or not NO_GPU.search((run.error or "").strip().rpartition("\n  ")[2]):
+        if self.job.preview or not NO_GPU.search((run.error or "").strip().rpartition("\n  File ")[2]):
             return False
         self.job = replace(self.job, preview=True)
         self.notes.append(

@@ -44,11 +44,11 @@ class Lab:
     launcher: Launcher
     folder: Path
 
-    def probe(self, script=None, arguments=(), **files):
+    def probe(self, script=None, arguments=(), ranks=1, **files):
         write(self.folder, script, **files)
         self.launcher.deadline = None
         self.launcher.start_forking()
-        job = Job("train.py", tuple(arguments), self.folder.resolve(), self.folder.resolve())
+        job = Job("train.py", tuple(arguments), self.folder.resolve(), self.folder.resolve(), ranks=ranks)
         evidence, summary = gather_evidence(Prober(self.launcher, job, lambda _: None), self.launcher.scratch / "trace")
         return Probe(self, evidence, summary)
 
@@ -100,6 +100,7 @@ class Probe:
         assert result.passed, ([check for check in result.checks if not check.passed], self.patched(fix, file))
         for name, content in self.evidence.project.patched(fix.edits).items():
             (self.lab.folder / name).write_bytes(content)
-        again = self.lab.probe(arguments=self.bench().job([fix]).arguments).diagnose(rule)
+        job = self.bench().job([fix])
+        again = self.lab.probe(arguments=job.arguments, ranks=job.ranks).diagnose(rule)
         assert fix.title not in [each.alternatives[0].title for each in again.candidates]
         return self.patched(fix, file)

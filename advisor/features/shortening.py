@@ -3,11 +3,10 @@
 import math
 from typing import Any
 
-from advisor.model.scouting import LoopPlan, Plan
+from advisor.model.scouting import Plan
 
 SLOW_STEP_SECONDS = 0.4
-BRIEF_LOOP_SECONDS = 0.05
-OTHER_ITERATIONS = 4
+OTHER_ITERATIONS = 3
 
 
 def survey_settings(plan: Plan) -> dict[str, Any]:
@@ -55,16 +54,8 @@ def _stepping(plan: Plan, per_pass: int, in_all: int) -> dict[str, Any]:
         "epoch": plan.epoch,
         "idle_steps": plan.idle_steps,
         "library_event": library_event(plan),
-        "most_steps": max(whole_epochs, (4 if can_finish and step.site else 1) * max(in_all, actual * epochs)),
+        "most_steps": max(whole_epochs, (4 if can_finish else 1) * max(in_all, actual * epochs)),
         "loops": {
-            key: limits.get(loop.role, _other_limit(loop)) if loop.may_cut and loop.site else None
-            for key, loop in plan.loops.items()
+            key: limits.get(loop.role, OTHER_ITERATIONS) if loop.may_cut else None for key, loop in plan.loops.items()
         },
     }
-
-
-def _other_limit(loop: LoopPlan) -> int | None:
-    if loop.role == "inner":
-        return OTHER_ITERATIONS if loop.was_cut else None
-    brief = loop.length and loop.length * loop.seconds < BRIEF_LOOP_SECONDS and loop.length < 100
-    return None if brief else OTHER_ITERATIONS

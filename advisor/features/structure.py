@@ -8,6 +8,8 @@ from typing import Literal
 from advisor.model.scouting import LIBRARY_LOOP, Iteration, Loop, LoopPlan, Plan, Scouting, WorkPath
 
 WARM_UP_STEPS = 2
+BRIEF_LOOP_SECONDS = 0.05
+"""Cutting a loop may break the script, which is not worth risking for less than this."""
 
 
 def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
@@ -40,6 +42,7 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
         loops=plans,
         steady=steady,
         epoch_seconds=_epoch_seconds(loops, plans, epoch) if regular and epoch else None,
+        job_steps=_job_steps(scouting, loops[step], plans[step], plans[epoch] if epoch else None),
         setup_seconds=scouting.setup_seconds,
     )
 
@@ -90,13 +93,15 @@ def _plan_loop(
     was_cut: bool,
 ) -> LoopPlan:
     iterations = steady or _steady(loop.iterations, 1)
+    seconds, length = fmean(iteration.seconds for iteration in iterations), _length(loop)
+    brief = role == "beside" and length and length < 100 and length * seconds < BRIEF_LOOP_SECONDS
     return LoopPlan(
         site=loop.site,
         role=role,
-        seconds=fmean(iteration.seconds for iteration in iterations),
+        seconds=seconds,
         data_seconds=fmean(iteration.phases["data"] for iteration in iterations),
-        length=_length(loop),
-        may_cut=may_cut,
+        length=length,
+        may_cut=bool(may_cut and loop.site and not brief and (was_cut or role != "inner")),
         was_cut=was_cut,
     )
 
@@ -104,6 +109,12 @@ def _plan_loop(
 def _length(loop: Loop) -> int | None:
     lengths = {each.length for each in loop.passes if each.whole} or {each.length for each in loop.passes}
     return lengths.pop() if len(lengths) == 1 else None
+
+
+def _job_steps(scouting: Scouting, seen: Loop, step: LoopPlan, epoch: LoopPlan | None) -> int | None:
+    if step.length and (epoch is None or epoch.length):
+        return step.length * (epoch.length or 1 if epoch else 1)
+    return seen.idle + len(seen.iterations) if scouting.ended == "completed" and not scouting.cut else None
 
 
 def _from_first_training(iterations: list[Iteration]) -> list[Iteration]:

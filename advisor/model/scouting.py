@@ -108,6 +108,7 @@ class Plan(Record):
     loops: dict[str, LoopPlan]
     steady: list[Iteration]
     epoch_seconds: float | None
+    job_steps: int | None
     setup_seconds: float
 
     @property
@@ -121,11 +122,6 @@ class Plan(Record):
     @property
     def epochs(self) -> int | None:
         return self.loops[self.epoch].length if self.epoch else None
-
-    @property
-    def job_steps(self) -> int | None:
-        length = self.loops[self.step].length
-        return length if not self.epoch else length * self.epochs if length and self.epochs else None
 
 
 class Timing(Outcome):

@@ -17,17 +17,19 @@ def break_long_calls(original: str, patched: str, indent: str, newline: str) -> 
         call = getattr(statement, "value", None)
         if isinstance(statement, ast.stmt) and isinstance(call, ast.Call) and statement.lineno == statement.end_lineno:
             line = lines[statement.lineno - 1]
-            if len(line.rstrip()) > width and line.strip() not in known and line.isascii() and len(call.keywords) > 1:
+            if len(line.rstrip()) > width and line.strip() not in known and len(call.keywords) > 1:
                 lines[statement.lineno - 1] = _broken(line, call, width, indent, newline)
     return "".join(lines)
 
 
 def _broken(line: str, call: ast.Call, width: int, indent: str, newline: str) -> str:
-    assert call.end_col_offset
-    opening, closing = line.index("(", call.func.end_col_offset), call.end_col_offset - 1
+    def column(offset: int | None) -> int:
+        return len(line.encode()[:offset].decode())
+
+    opening, closing = line.index("(", column(call.func.end_col_offset)), column(call.end_col_offset) - 1
     margin = line[: len(line) - len(line.lstrip())]
     inside = [line[opening + 1 : closing].strip()]
-    spans = sorted((each.col_offset, each.end_col_offset) for each in (*call.args, *call.keywords))
+    spans = sorted((column(each.col_offset), column(each.end_col_offset)) for each in (*call.args, *call.keywords))
     arguments = [line[start:end] for start, end in spans]
     nothing_between = re.sub(r"[\s,]", "", "".join(arguments)) == re.sub(r"[\s,]", "", inside[0])
     if len(margin + indent + inside[0]) > width and nothing_between:

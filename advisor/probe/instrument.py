@@ -25,6 +25,8 @@ class Compiler:
     def __init__(self, sites: Sites, only: Container[str] | None) -> None:
         self.sites, self.only = sites, only
         self.loops: dict[str, Site] = {}
+        self.counts: dict[str, str] = {}
+        """For a `while` loop with a counter: an expression for the iterations that remain."""
 
     def install(self) -> None:
         @wrap(SourceFileLoader, "get_code")
@@ -64,6 +66,8 @@ class _LoopMarker(ast.NodeTransformer):
 
     def visit_While(self, node: ast.While) -> ast.AST:
         key = self._key(node, "while")
+        if key and (remaining := _remaining(node)):
+            self.compiler.counts[key] = remaining
         self.generic_visit(node)
         if not key or node.orelse:
             return node
@@ -96,6 +100,19 @@ class _LoopMarker(ast.NodeTransformer):
         key = f"{name}|{self.seen[name]}"
         self.compiler.loops[key] = {"file": self.file, "line": node.lineno}
         return key if self.compiler.only is None or key in self.compiler.only else None
+
+
+def _remaining(loop: ast.While) -> str | None:
+    """From `while step < last` or `if step >= last: break`, where the loop's own body has `step += 1`."""
+    steps = (each for each in loop.body if isinstance(each, ast.AugAssign) and isinstance(each.op, ast.Add))
+    counters = {ast.unparse(each.target) for each in steps if ast.unparse(each.value) == "1"}
+    exits = [each.test for each in loop.body if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Break)]
+    for test in (node for condition in (loop.test, *exits) for node in ast.walk(condition)):
+        if isinstance(test, ast.Compare) and ast.unparse(test.left) in counters:
+            if not any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(test)):
+                inclusive = isinstance(test.ops[0], ast.LtE | ast.Gt)
+                return f"({ast.unparse(test.comparators[0])}) - {ast.unparse(test.left)} + {inclusive:d}"
+    return None
 
 
 def _suspends(node: ast.AST) -> bool:

@@ -60,7 +60,7 @@ class Mirror:
             return path
         image = self.inside(os.path.normpath(path))
         resolved = _resolve(image)
-        return image if resolved.startswith(self.base + os.sep) else path
+        return path if resolved == _resolve(path) else image
 
     def for_writing(self, path: str, keep: bool = True, follow: bool = True) -> str:
         """A path in the mirror that is safe to write. `keep` copies the present content first."""
@@ -70,19 +70,29 @@ class Mirror:
                 return path
             path = self.inside(os.path.normpath(path))
         folder, name = os.path.split(path)
-        follow = follow or name in (".", "..")
-        real = self.outside(_resolve(path) if follow else os.path.join(_resolve(folder), name))
-        if self._is_exempt(real):
-            return real
-        if real.startswith(self.spec.downloads + os.sep):
-            real = self.outside(os.path.join(_resolve(folder), name))
-        self._own_folder(os.path.dirname(real))
-        image = self.inside(real)
-        if follow and _is(stat.S_ISLNK, image):
-            if _is(stat.S_ISDIR, readlink(image)):
-                self._own_folder(real)
-            else:
-                self._own_file(image, keep)
+        real = self.outside(_resolve(folder))
+        if self._is_exempt(os.path.join(real, name)):
+            return os.path.join(real, name)
+        self._own_folder(real)
+        image = os.path.normpath(os.path.join(self.inside(real), name))
+        if not follow or not _is(stat.S_ISLNK, image):
+            return image
+        target = os.path.join(os.path.dirname(image), readlink(image))
+        if target != self.outside(image) and (target.startswith(self.base + os.sep) or _is(stat.S_ISDIR, target)):
+            return self.for_writing(target, keep)  # a link of the user's
+        if _is(stat.S_ISDIR, target):
+            self._own_folder(target)
+        else:
+            self._own_file(image, keep)
+        return image
+
+    def for_moving(self, path: str) -> str:
+        """A folder that moves cannot stay a link, since links are known by where they lie."""
+        image = self.for_writing(path, follow=False)
+        if self.stands_for_real_entry(image) and _is(stat.S_ISDIR, readlink(image)):
+            self._own_folder(readlink(image))
+        for name in listdir(image) if _is(stat.S_ISDIR, image) and image.startswith(self.base) else []:
+            self.for_moving(os.path.join(image, name))
         return image
 
     def stands_for_real_entry(self, path: str) -> bool:

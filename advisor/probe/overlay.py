@@ -141,6 +141,8 @@ def _overlay(spec: Spec, top: str, inner_mounts: list[str]) -> None:
     upper, work = os.path.join(layer, "upper"), os.path.join(layer, "work")
     os.mkdir(upper)
     os.mkdir(work)
+    if os.path.isdir(spec.downloads + top):
+        shutil.copytree(spec.downloads + top, upper, copy_function=os.symlink, dirs_exist_ok=True)
     os.chmod(upper, os.stat(top).st_mode)
     with open(os.path.join(layer, "top"), "wb") as note:
         note.write(os.fsencode(top))
@@ -152,9 +154,8 @@ def _overlay(spec: Spec, top: str, inner_mounts: list[str]) -> None:
             handles.callback(os.close, handle)
             return f"/proc/self/fd/{handle}"
 
-        lower = ":".join(pinned(path) for path in (spec.downloads + top, top) if os.path.isdir(path))
         kept = {point: pinned(point) for point in (*inner_mounts, spec.folder) if _within(point, [top])}
-        options = f"lowerdir={lower},upperdir={pinned(upper)},workdir={pinned(work)},userxattr,volatile"
+        options = f"lowerdir={pinned(top)},upperdir={pinned(upper)},workdir={pinned(work)},userxattr,volatile"
         _mount("overlay", top, "overlay", 0, options)
         for point, source in sorted(kept.items()):
             _mount(source, point, None, MS_BIND | MS_REC)

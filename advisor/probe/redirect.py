@@ -70,7 +70,7 @@ def redirect_file_calls(mirror: Mirror) -> None:
     for name in ("chmod", "chown", "utime", "truncate", "setxattr"):
         _route(os, name, path=change)
     for name in ("rename", "replace"):
-        _route(os, name, src=entry, dst=entry)
+        _route(os, name, src=lambda path, *_, **__: mirror.for_moving(path), dst=entry)
     when_imported("torch", lambda torch: _route(torch, "save", obj=None, f=overwrite))
     when_imported("sqlite3", lambda sqlite3: _route(sqlite3, "connect", database=database))
     when_imported("safetensors.torch", lambda module: _route(module, "save_file", tensors=None, filename=overwrite))

@@ -85,6 +85,23 @@ class Work:
                 if not self._module_depth:
                     self._end(output)
 
+        # Compiling in place takes the hooks into the compiled code, where they do nothing.
+        @wrap(torch.nn.Module, "compile")
+        def _(compile_in_place: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+            compile_in_place(module, *args, **kwargs)
+            compiled = module._compiled_call_impl
+
+            def call(*inputs: Any, **options: Any) -> Any:
+                before(module, inputs)
+                output = None
+                try:
+                    output = compiled(*inputs, **options)
+                    return output
+                finally:
+                    after(module, inputs, output)
+
+            module._compiled_call_impl = call
+
         torch.nn.modules.module.register_module_forward_pre_hook(before)
         torch.nn.modules.module.register_module_forward_hook(after, always_call=True)
 

@@ -125,6 +125,7 @@ def _invariants(old: GateRun, new: GateRun, fix: Fix, effect: Effect) -> list[Ga
     checks = [
         invariants.keeps_checkpoints(old, new),
         invariants.keeps_sampling(old, new) if comparable else None,
+        invariants.reaches_the_same_weights(old, new) if effect == "random-stream" else None,
         invariants.still_learns(old, new, same_course=comparable and effect != "random-stream"),
         invariants.prints_the_same(old, new, 1e-4 if effect == "exact" else 2e-2) if fix.touches_output else None,
     ]

@@ -74,6 +74,17 @@ def _repeats(passes: list[LoaderPass]) -> list[int]:
     return [opening.index(batch) for batch in opening]
 
 
+def reaches_the_same_weights(before: GateRun, after: GateRun) -> GateCheck | None:
+    """Other draws give other gradients, but none may vanish."""
+
+    def reached(run: GateRun) -> set[int]:
+        return {index for step in run.computed for index, sketch in enumerate(step.gradients) if sketch}
+
+    lost = reached(before) - reached(after)
+    fault = f"{len(lost)} tensors no longer get a gradient." if lost else None
+    return _check("Gradients", fault, f"All {len(reached(after))} tensors still get one.") if reached(before) else None
+
+
 def still_learns(before: GateRun, after: GateRun, same_course: bool) -> GateCheck:
     old, new = losses(before), losses(after)
     fault = None

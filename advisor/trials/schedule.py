@@ -79,7 +79,7 @@ class _Planner:
         )
 
     def _unsampled(self, loop: LoopPlan) -> dict[str, Any]:
-        if not (loop.was_cut and loop.may_cut):
+        if not loop.may_cut:
             return _pace(None)
         return _pace(2, OTHER_ITERATIONS - 1, OTHER_ITERATIONS, loop.length)
 
@@ -98,7 +98,7 @@ class _Planner:
 
     def _slices(self, loop: LoopPlan, stride: int, seconds: float) -> int:
         each = stride * loop.seconds * self.pace
-        fewest = 2 if each > SLOW_STEP_SECONDS or loop.role != "step" else 4
+        fewest = (4 if loop.role == "step" else 2) // (2 if each > SLOW_STEP_SECONDS / 2 else 1)
         return max(fewest, round(seconds / each))
 
 

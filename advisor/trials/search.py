@@ -22,6 +22,7 @@ from advisor.trials.timing import Comparison, SideFailed
 
 CONFIRMATION_PAIRS = 4
 MOST_RUNG_PAIRS = 6
+LONG_START_SECONDS = 10
 MOST_CHALLENGE_PAIRS = 3
 PREVIEW = "Measuring it takes a GPU, and this machine has none."
 WORTHWHILE = math.log(statistics.FLOOR)
@@ -170,8 +171,8 @@ class Search:
         elif unpaid := self._unpaid_start(measured):
             attempt.ends("rejected", unpaid)
         elif self._passes_gate(attempt):
-            if greedy := self._too_much_memory(measured):
-                attempt.ends("optional", greedy)
+            if doubt := self._too_much_memory(measured) or self._uncertain_start(measured):
+                attempt.ends("optional", doubt)
             else:
                 attempt.ends("kept", "It is faster." if faster else "It frees memory, and is no slower.")
                 self.ladder.append(attempt)
@@ -190,6 +191,15 @@ class Search:
         if not units or measured.one_off_seconds < max(0.5, 0.2 * self.bench.start_seconds, saved * units):
             return None
         return f"It adds {measured.one_off_seconds:.1f} s at the start, and saves {saved * units:.1f} s over the job."
+
+    def _uncertain_start(self, measured: Measurement) -> str | None:
+        plan, saved = self.bench.probed.plan, (measured.before_ms - measured.after_ms) / 1000
+        if (
+            plan.epochs if measured.unit == "epoch" else plan.job_steps
+        ) or measured.one_off_seconds < LONG_START_SECONDS:
+            return None
+        units = f"{measured.one_off_seconds / max(saved, 1e-9):,.0f} {measured.unit}s"
+        return f"It adds {measured.one_off_seconds:.0f} s at the start and pays after {units}. The job's length is unknown."
 
     def _too_much_memory(self, measured: Measurement) -> str | None:
         first = next((attempt.measurement for attempt in self.ladder if attempt.measurement), measured)

@@ -37,9 +37,7 @@ def log_ratios(pairs: Sequence[Slices]) -> list[float]:
     weights = [_low_median(column) for column in zip(*(pair.before for pair in pairs), strict=True)]
     centres = [_weighted_median(row, weights) for row in ratios]
     residuals = [[ratio - centre for ratio in row] for row, centre in zip(ratios, centres, strict=True)]
-    by_position = [
-        median([*column, 0.0] if len(column) % 2 == 0 else column) for column in zip(*residuals, strict=True)
-    ]
+    by_position = [_recurring(column) for column in zip(*residuals, strict=True)]
     results = []
     for row, centre in zip(residuals, centres, strict=True):
         held = (
@@ -90,6 +88,12 @@ def standing(logs: Sequence[float]) -> tuple[float, float]:
     centre = fmean(logs)
     variance = (2 * TYPICAL_SPREAD**2 + sum((log - centre) ** 2 for log in logs)) / (len(logs) + 1)
     return centre, math.sqrt(variance / len(logs))
+
+
+def _recurring(residuals: Sequence[float]) -> float:
+    """What a slice differs by in nearly every pair. Less than that is chance, and would bias all pairs alike."""
+    ordered, spared = sorted(residuals), len(residuals) // 6
+    return median(ordered) if max(ordered[spared], -ordered[-1 - spared]) > SLICE_LEEWAY / 2 else 0.0
 
 
 def _low_median(values: Sequence[float]) -> float:

@@ -34,7 +34,7 @@ def needless_grad(evidence: Evidence) -> Iterator[Problem]:
             site=site,
             title=f"`{name}` builds a graph whose gradients are {fate}",
             evidence=[
-                f"At {where}, each of {call.graphs} calls kept {call.saved_bytes / 1e6:.1f} MB for a backward pass."
+                f"Each call at {where} keeps {call.saved_bytes / 1e6:.1f} MB for a backward pass."
                 for call, where in wasted
             ],
             cost=Cost(bytes=worst.saved_bytes),

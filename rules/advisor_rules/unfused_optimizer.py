@@ -27,7 +27,7 @@ def unfused_optimizer(evidence: Evidence) -> Iterator[Problem]:
     if slow and share >= SMALLEST_SHARE:
         yield Problem(
             site=slow[0].stack[0],
-            title=f"{_name(slow[0])} is not fused",
+            title=f"{_name(slow[0])} updates one tensor at a time",
             evidence=[f"The update takes {share:.0%} of a step, for {sum(each.tensors for each in slow)} tensors."],
             cost=evidence.cost(share),
             fix=partial(_fuse, evidence, slow),

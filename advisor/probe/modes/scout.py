@@ -1,5 +1,6 @@
 """The first run: finds the loops that hold the work, and times their iterations with light hooks."""
 
+import contextlib
 import os
 import sys
 from collections import Counter, defaultdict
@@ -47,6 +48,7 @@ class Scout(Observer):
         self.first_work_time: float | None = None
         self.optimizers = self.workers = 0
         self.workers_read = 0.0, 0
+        self.counted: dict[str, int] = {}
         self.idle: Counter[str] = Counter()
         self.environment, self.changed_environment = dict(os.environ), False
         self.connected, self.read_in_setup = False, set[str]()
@@ -107,6 +109,10 @@ class Scout(Observer):
 
     def enter(self, current: Pass) -> None:
         current.notes = Progress(self.totals)
+        if remaining := self.session.compiler.counts.get(current.key):
+            frame = next(self.session.sites.frames())
+            with contextlib.suppress(Exception):  # the bound may be unset, or no number
+                self.counted[current.key] = max(0, int(eval(remaining, frame.f_globals, dict(frame.f_locals))))
 
     def proceed(self, current: Pass) -> bool:
         if current.notes is None:
@@ -191,7 +197,7 @@ class Scout(Observer):
             self.idle[current.key] += current.done
         if progress.at_entry is self.totals or progress.at_entry[: len(KINDS)] == self.totals[: len(KINDS)]:
             return
-        self._record_pass(current)
+        self.loops[current.key]["passes"].append(self._describe_pass(current, whole=not current.was_cut))
         stack = self.session.loops.stack
         if stack:
             stack[-1].notes.has_inner_work |= progress.busy > 1
@@ -199,18 +205,18 @@ class Scout(Observer):
             self.session.save("stopped")  # what follows training may take long, and is not needed
             self.session.channel.send("idle")
 
-    def _record_pass(self, current: Pass, ended: bool = True) -> None:
-        natural = ended and not current.was_cut and sys.exc_info()[0] in (None, GeneratorExit)
-        self.loops[current.key]["passes"].append(
-            {"done": current.done, "length": current.done if natural else current.length(), "whole": natural}
-        )
+    def _describe_pass(self, current: Pass, whole: bool) -> dict[str, Any]:
+        # A `while` loop's test runs in an iteration of ours, which then does no work.
+        by_its_test = "|while|" in current.key and current.notes.at_iteration is self.totals
+        length = current.done - by_its_test if whole else current.length() or self.counted.get(current.key) or None
+        return {"done": current.done, "length": length, "whole": whole}
 
     def result(self) -> dict[str, Any]:
         sites = self.session.compiler.loops
         loops = {key: dict(loop, site=sites.get(key), idle=self.idle[key]) for key, loop in self.loops.items()}
         for current in self.session.loops.stack:
             if current.key in loops:
-                running = {"done": current.done, "length": current.length(), "whole": False}
+                running = self._describe_pass(current, whole=False)
                 loops[current.key]["passes"] = [*loops[current.key]["passes"], running]
         return {
             "loops": loops,
