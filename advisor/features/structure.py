@@ -15,6 +15,8 @@ BRIEF_LOOP_SECONDS = 0.05
 def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
     """None if no step was seen. `whole` are the loops that the script cannot do without any iteration of."""
     loops = {key: loop for key, loop in scouting.loops.items() if loop.iterations}
+    if scouting.error:  # a pass that crashed says nothing of the loop's length
+        loops = {key: loop.model_copy(update={"passes": []}) for key, loop in loops.items()}
     kind = next((kind for kind in ("update", "backward") if any(getattr(p, kind) for p in scouting.paths)), "forward")
     paths = [path for path in scouting.paths if getattr(path, kind)]
     nest = _step_nest(paths, kind, loops, scouting.ended == "crashed")

@@ -3,14 +3,11 @@ import shutil
 from collections.abc import Iterator
 from functools import partial
 
-import libcst as cst
-
 from advisor.engine import Declined, Evidence, Fix, NotApplicable, NotMeasured, Problem, rule
 from advisor.model.base import Edit
 from advisor.model.recording import Model
 from advisor.patching import edits
 from advisor.patching.source import Statement
-from advisor_rules._repeated_code import integer
 from advisor_rules._variables import changed_in
 
 START_SECONDS = 40
@@ -62,10 +59,8 @@ def compile_model(evidence: Evidence) -> Iterator[Problem]:
         )
         return
     models = _compilable(evidence)
-    break_even, job_steps = (
-        START_SECONDS / (LIKELY_SAVING * share * evidence.plan.step_seconds),
-        _job_steps(evidence),
-    )
+    break_even = START_SECONDS / (LIKELY_SAVING * share * evidence.plan.step_seconds)
+    job_steps = evidence.plan.job_steps
     if job_steps and job_steps < 2 * break_even:
         raise NotApplicable(f"the job's {job_steps:,} steps are too few to pay back the time to compile")
     if not shutil.which("g++"):
@@ -82,20 +77,6 @@ def compile_model(evidence: Evidence) -> Iterator[Problem]:
         fix=partial(_compile, evidence, models, job_steps),
         expected_gain=0.01,  # last, since its trial is dear and other fixes take away part of its gain
     )
-
-
-def _job_steps(evidence: Evidence) -> int | None:
-    """Also for a loop such as `while step < steps`, whose length the probe cannot ask for."""
-    site = evidence.plan.loops[evidence.plan.step].site
-    if evidence.plan.job_steps or evidence.plan.epoch or not site:
-        return evidence.plan.job_steps
-    source = evidence.source(site)
-    loop = source.statement_at(site.line)
-    if isinstance(loop, cst.While) and isinstance(test := loop.test, cst.Comparison):
-        counts = any(source.code(each) == f"{source.code(test.left)} += 1" for each in source.find(cst.AugAssign, loop))
-        if counts and isinstance(test.comparisons[0].operator, cst.LessThan | cst.LessThanEqual):
-            return integer(evidence, source, test.comparisons[0].comparator)
-    return None
 
 
 def _fusable_share(evidence: Evidence) -> float:

@@ -3,8 +3,9 @@ from functools import partial
 
 from advisor.engine import Declined, Evidence, Fix, NotApplicable, Problem, rule
 from advisor.model.recording import Optimizer
+from advisor_rules._line_costs import matters
 
-SMALLEST_SHARE = 0.03
+SMALLEST_SHARE = 0.025
 FUSED_ON_EVERY_DEVICE = ("Adam", "AdamW", "SGD")
 """Adagrad is fused on the CPU only, so its patch would break the script on a GPU."""
 
@@ -24,7 +25,7 @@ def unfused_optimizer(evidence: Evidence) -> Iterator[Problem]:
         raise NotApplicable("no optimizer of the script's own was stepped")
     slow = [optimizer for optimizer in stepped if _better_form(optimizer)]
     share = evidence.phase_share("update")
-    if slow and share >= SMALLEST_SHARE:
+    if slow and matters(evidence, share, SMALLEST_SHARE):
         yield Problem(
             site=slow[0].stack[0],
             title=f"{_name(slow[0])} updates one tensor at a time",
