@@ -45,7 +45,6 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
         steady=steady,
         epoch_seconds=_epoch_seconds(loops, plans, epoch) if regular and epoch else None,
         job_steps=_job_steps(scouting, loops[step], plans[step], plans[epoch] if epoch else None),
-        setup_seconds=scouting.setup_seconds,
     )
 
 

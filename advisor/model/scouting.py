@@ -109,7 +109,6 @@ class Plan(Record):
     steady: list[Iteration]
     epoch_seconds: float | None
     job_steps: int | None
-    setup_seconds: float
 
     @property
     def step_seconds(self) -> float:

@@ -59,7 +59,7 @@ class Bench:
         if alternate:  # both sides take the same slices
             workers, paces = [math.lcm(*(max(1, count) for count in workers))] * 2, [max(paces)] * 2
         first, second = (
-            schedule_for(self.probed.plan, pace, count, own_lengths=own_lengths)
+            schedule_for(self.probed.plan, self.start_seconds, pace, count, own_lengths=own_lengths)
             for pace, count in zip(paces, workers, strict=True)
         )
         sides = Side(self.job(before), first), Side(self.job(after), second, self._patience(after))

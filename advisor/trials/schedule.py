@@ -22,10 +22,18 @@ class Schedule:
 
 
 def schedule_for(
-    plan: Plan, pace: float = 1.0, workers: int = 0, by_steps: bool = False, own_lengths: bool = False
+    plan: Plan,
+    start_seconds: float = 0,
+    pace: float = 1.0,
+    workers: int = 0,
+    by_steps: bool = False,
+    own_lengths: bool = False,
 ) -> Schedule:
-    """`pace` is this version's time over the original's. `workers` deliver batches in rounds, which slices cover."""
-    seconds = min(max(SHORTEST_RUN_SECONDS, plan.setup_seconds / 3), LONGEST_RUN_SECONDS)
+    """A run that is slow to start is timed for longer. `pace` is this version's time over the original's.
+
+    Workers deliver batches in rounds, and a slice covers whole rounds.
+    """
+    seconds = min(max(SHORTEST_RUN_SECONDS, start_seconds / 3), LONGEST_RUN_SECONDS)
     planner = _Planner(plan, pace, workers, seconds, own_lengths)
     by_epochs = bool(plan.regular_epochs and not by_steps)
     unit, loops = (plan.epoch, planner.by_epochs()) if by_epochs else (plan.step, planner.by_steps())
