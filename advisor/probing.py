@@ -19,7 +19,7 @@ from advisor.model.recording import Profiling, Survey
 from advisor.model.scouting import Outcome, Plan, Scouting
 from advisor.model.trace import TraceProfile
 
-SCOUT_SECONDS = 12
+SCOUT_SECONDS = 9
 MOST_ATTEMPTS = 5
 GRAPH_ERRORS = ("backward through the graph a second time", "modified by an inplace operation")
 REFUSED_WRITE = re.compile(r"(?:Read-only file system|Permission denied)[^'\"\n]*['\"](/[^'\"\n]+)")

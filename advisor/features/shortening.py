@@ -11,13 +11,13 @@ OTHER_ITERATIONS = 3
 
 def survey_settings(plan: Plan) -> dict[str, Any]:
     """Steps for watching graphs, then steps for timing lines, then the start of a second epoch."""
-    watched = max(4, 2 * plan.cycle)
+    watched = max(3 if _is_slow(plan) else 4, 2 * plan.cycle)
     timed = plan.cycle * (1 if _is_slow(plan) or plan.cycle > 2 else 3)
     if plan.job_steps and plan.job_steps < watched + timed:
         watched = max(plan.job_steps - timed, plan.job_steps // 2)
     first = watched + timed
-    per_pass = 4 if _is_slow(plan) and plan.epoch and plan.cycle == 1 else first
-    return _stepping(plan, per_pass, first + 1) | {"timed_steps": (watched, first)}
+    later = 2 if _is_slow(plan) and (plan.steps_per_epoch or 0) >= first else first
+    return _stepping(plan, first, first + 1) | {"timed_steps": (watched, first), "later_steps": later}
 
 
 def profile_settings(plan: Plan) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def gate_settings(plan: Plan) -> dict[str, Any]:
     anchored = plan.cycle * (1 if plan.cycle > 2 else 2 if _is_slow(plan) else 3)
     in_all = anchored + max(plan.cycle, 2 if _is_slow(plan) else 7)
     per_pass = plan.cycle * math.ceil(in_all / 2 / plan.cycle) if plan.epoch and plan.epochs != 1 else in_all
-    return _stepping(plan, per_pass, in_all) | {"anchored_steps": anchored}
+    return _stepping(plan, per_pass, in_all) | {"anchored_steps": anchored, "planned_steps": in_all}
 
 
 def library_event(plan: Plan) -> str:

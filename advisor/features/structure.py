@@ -154,11 +154,11 @@ def _slows_down(steady: list[Iteration]) -> bool:
 
 def _epoch_seconds(loops: dict[str, Loop], plans: dict[str, LoopPlan], epoch: str) -> float:
     """A full epoch: what the scout timed, plus the iterations that it skipped."""
-    rounds = loops[epoch].iterations
-    skipped = sum(
-        plans[key].seconds * max(0, (each.length or 0) - each.done)
-        for key in plans
-        if plans[key].role in ("step", "beside")
-        for each in loops[key].passes
-    )
+    rounds, begun = loops[epoch].iterations, sum(each.done for each in loops[epoch].passes)
+    skipped = 0.0
+    for key, plan in plans.items():
+        if plan.role in ("step", "beside"):
+            per_round = max(1, len(loops[key].passes) // max(begun, 1))
+            passes = loops[key].passes[: per_round * len(rounds)]
+            skipped += plan.seconds * sum(max(0, (each.length or 0) - each.done) for each in passes)
     return fmean(iteration.seconds for iteration in rounds) + skipped / len(rounds)

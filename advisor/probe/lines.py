@@ -4,12 +4,15 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from time import perf_counter
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from .sites import Sites
 
 MOST_UNTIMED_CALLS = 300
+MOST_UNTIMED_LINES = 20_000
+OUTER_FRAMES = 2
+"""The module and its `main`, whose every line is noted."""
 
 Line = tuple[str, int]
 
@@ -23,8 +26,10 @@ class Lines:
         self.on_line: Callable[[Line | None], None] | None = None
         self.on_return: Callable[[FrameType, Any], None] | None = None
         self.times: defaultdict[tuple[str, Line], list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
-        self._calls: Counter[CodeType] = Counter()
+        self._calls: Counter[int] = Counter()
         self._open: list[tuple[FrameType, Line]] = []
+        self._outer: list[FrameType] = []
+        self._lines: Counter[int] = Counter()
         self._since = 0.0
 
     def start(self) -> None:
@@ -32,7 +37,8 @@ class Lines:
         frames = list(self.sites.frames())[::-1]
         self._open = [(frame, self._line_of(frame)) for frame in frames]
         for frame in frames:
-            frame.f_trace = self._event
+            frame.f_trace, frame.f_trace_lines = self._event, True
+        self._outer = frames[:OUTER_FRAMES]
         self._since = perf_counter()
 
     def stop(self) -> None:
@@ -50,11 +56,11 @@ class Lines:
 
     def _call(self, frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
-        if not self.sites.user_file(code.co_filename):
+        if not (self.sites.files.get(code.co_filename, True) and self.sites.user_file(code.co_filename)):
             return None
         if not self.bucket:
-            self._calls[code] += 1
-            return self._event if self._calls[code] < MOST_UNTIMED_CALLS else None
+            self._calls[id(code)] += 1
+            return self._event if self._calls[id(code)] < MOST_UNTIMED_CALLS else None
         self._book()
         self._open.append((frame, self._line_of(frame)))
         return self._event
@@ -63,6 +69,8 @@ class Lines:
         line = self._line_of(frame)
         if event == "line":
             self.ran.add(line)
+            if not self.bucket and self._is_grinding(frame):
+                frame.f_trace_lines = False
         if self.bucket and self._open and self._open[-1][0] is frame:
             self._book()
             if event == "line":
@@ -76,6 +84,14 @@ class Lines:
                 self.on_line(self._open[-1][1] if self._open else None)
             self._since = perf_counter()
         return self._event
+
+    def _is_grinding(self, frame: FrameType) -> bool:
+        """A helper deep in a long loop, such as a tokenizer, which tracing would slow several times over."""
+        self._lines[id(frame.f_code)] += 1
+        if self._lines[id(frame.f_code)] < MOST_UNTIMED_LINES or frame in self._outer:
+            return False
+        self._outer = list(self.sites.frames())[::-1][:OUTER_FRAMES]
+        return frame not in self._outer
 
     def _book(self) -> None:
         seconds = perf_counter() - self._since

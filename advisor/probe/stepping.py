@@ -79,6 +79,8 @@ class Stepper(Observer):
             self.session.finish()
         if current.done and current.done == current.length():
             return True
+        if limit is not None and self.steps > current.done:
+            limit = self.settings.get("later_steps", limit)
         if limit is not None and current.done - self._idle_in_pass >= limit:
             return False
         self.in_step, current.notes = True, current.done

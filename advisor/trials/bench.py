@@ -23,6 +23,7 @@ from advisor.trials.timing import Comparison, Side
 GRACE = 1.08
 """A run under way may finish within this much of the budget."""
 SHORTEST_PATIENCE_SECONDS = 15
+LONG_EPOCH_SECONDS = 10
 
 
 @dataclass
@@ -51,19 +52,27 @@ class Bench:
         self.pace /= speedup
         self._kept_workers = fix.workers or self._kept_workers
 
-    def comparison(self, before: Sequence[Fix], after: Sequence[Fix]) -> Comparison:
+    def comparison(self, before: Sequence[Fix], after: Sequence[Fix], for_claim: bool = True) -> Comparison:
         workers, own_lengths = [self._workers(before), self._workers(after)], any(f.changes_batches for f in after)
         alternate = can_alternate(self.launcher, self.probed.scouting, self.probed.plan, self.probed.survey)
         alternate &= max(workers) <= 4 and not own_lengths
+        by_steps = not for_claim and not own_lengths and self._steps_tell_enough(after[-1])
         paces = [self._pace(before), self._pace(after)]
         if alternate:  # both sides take the same slices
             workers, paces = [math.lcm(*(max(1, count) for count in workers))] * 2, [max(paces)] * 2
         first, second = (
-            schedule_for(self.probed.plan, self.start_seconds, pace, count, own_lengths=own_lengths)
+            schedule_for(self.probed.plan, self.start_seconds, pace, count, by_steps, own_lengths)
             for pace, count in zip(paces, workers, strict=True)
         )
         sides = Side(self.job(before), first), Side(self.job(after), second, self._patience(after))
         return Comparison(self.launcher, *sides, alternate)
+
+    def _steps_tell_enough(self, fix: Fix) -> bool:
+        """A rung may skip a validation that is a small part of a long epoch, and a large part of a short run."""
+        plan = self.probed.plan
+        if not plan.epoch_seconds or plan.epoch_seconds < LONG_EPOCH_SECONDS or fix.frees_memory or fix.touches_output:
+            return False
+        return (plan.steps_per_epoch or 0) * plan.step_seconds > 0.8 * plan.epoch_seconds
 
     @property
     def _wait_share(self) -> float:
@@ -95,14 +104,14 @@ class Bench:
         """Whether the kept fixes have freed the memory that this one is after."""
         return bool(kept and fix.frees_memory and fix.took_effect and fix.took_effect(self.gate.run(self.job(kept))))
 
-    def pair_seconds(self, before: Sequence[Fix], after: Sequence[Fix]) -> float:
+    def pair_seconds(self, before: Sequence[Fix], after: Sequence[Fix], for_claim: bool = True) -> float:
         """What a pair is expected to take, corrected by what recent pairs took."""
+        overhead = min(self._overrun[-3:]) if self._overrun else self.start_seconds
         starts = sum(fix.start_seconds for fix in after)
-        overhead = min(self._overrun[-3:]) if self._overrun else 2 * self.start_seconds
-        return self._planned(self.comparison(before, after)) + max(overhead, 0.2, starts)
+        return self._planned(self.comparison(before, after, for_claim)) + max(overhead, 0.2, starts)
 
     def gate_seconds(self, before: Sequence[Fix], fix: Fix) -> float:
-        steps = min(self.gate.settings["most_steps"], 8) * self.probed.plan.step_seconds * self.pace
+        steps = self.gate.settings["planned_steps"] * self.probed.plan.step_seconds * self.pace
         each = fmean(self.gate.seconds[-2:]) if self.gate.seconds else self.start_seconds + steps
         return fix.start_seconds + each * (1 if self.gate.has_run(self.job(before)) else 2)
 

@@ -120,6 +120,19 @@ def weakest(effects: list[Effect]) -> Effect:
     return max(effects, key=EFFECTS.index)
 
 
+def bundled(fixes: list[Fix]) -> Fix:
+    return Fix(
+        title="; ".join(fix.title for fix in fixes),
+        effect=weakest([fix.effect for fix in fixes]),
+        edits=[edit for fix in fixes for edit in fix.edits],
+        options={flag: value for fix in fixes for flag, value in fix.options.items()},
+        took_effect=lambda run: all(fix.took_effect(run) for fix in fixes if fix.took_effect),
+        touches_output=any(fix.touches_output for fix in fixes),
+        workers=max(fix.workers for fix in fixes),
+        start_seconds=sum(fix.start_seconds for fix in fixes),
+    )
+
+
 def _invariants(old: GateRun, new: GateRun, fix: Fix, effect: Effect) -> list[GateCheck]:
     comparable = effect != "training" and not old.error
     checks = [

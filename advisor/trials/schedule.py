@@ -53,13 +53,17 @@ class _Planner:
     def by_steps(self) -> dict[str, dict[str, Any]]:
         step, cycle = self.plan.loops[self.plan.step], self.plan.cycle
         warm = max(self._warm(step), self.workers + 1)
-        available = max(cycle, (self.plan.job_steps or 10**9) - warm - self.plan.idle_steps)
+        available = max(cycle, (self._steps_at_hand() or 10**9) - warm - self.plan.idle_steps)
         stride = min(self._stride(step), cycle * max(1, available // 3 // cycle))
         limit = stride * max(1, min(self._slices(step, stride, self.seconds), available // stride))
         self.expected += (warm + limit) * step.seconds * self.pace
         others = {key: self._unsampled(loop) for key, loop in self.plan.loops.items() if loop.role == "inner"}
         beside = {key: _pace(self._warm(loop)) for key, loop in self.plan.loops.items() if self._is_evaluation(loop)}
         return others | beside | {self.plan.step: _pace(warm, stride, limit)}
+
+    def _steps_at_hand(self) -> int | None:
+        """Where there are regular epochs, a run by steps stays within the first."""
+        return self.plan.steps_per_epoch if self.plan.regular_epochs else self.plan.job_steps
 
     def by_epochs(self) -> dict[str, dict[str, Any]]:
         assert self.plan.epoch and self.plan.epoch_seconds

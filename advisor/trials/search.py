@@ -17,7 +17,7 @@ from advisor.model.report import GateResult, Measurement, OptionalFix, Recommend
 from advisor.patching.source import Declined
 from advisor.trials import statistics
 from advisor.trials.bench import GRACE, Bench, edits_of
-from advisor.trials.gate import weakest
+from advisor.trials.gate import bundled, weakest
 from advisor.trials.timing import Comparison, SideFailed
 
 CONFIRMATION_PAIRS = 4
@@ -28,7 +28,7 @@ PREVIEW = "Measuring it takes a GPU, and this machine has none."
 WORTHWHILE = math.log(statistics.FLOOR)
 
 
-@dataclass
+@dataclass(eq=False)
 class Attempt:
     """One candidate's way through the search."""
 
@@ -74,6 +74,12 @@ class Search:
                 self._guarded(attempt, self._try_repair)
             return
         rungs = [attempt for attempt in triable if attempt.fix.effect != "training"]
+        if together := self._worth_bundling(rungs):
+            self._guarded(together[0], lambda _: self._try_bundle(together))
+            for attempt in together[1:] if together[0].state != "kept" else []:
+                attempt.ends(together[0].state, together[0].reason)
+                attempt.budget_needed = together[0].budget_needed
+            rungs = [attempt for attempt in rungs if attempt not in together]
         for index, attempt in enumerate(rungs):
             self._guarded(attempt, partial(self._try_rung, candidates_left=len(rungs) - index))
         self._try_small_gains_together()
@@ -116,18 +122,53 @@ class Search:
         pair = self.bench.pair_seconds([], self.kept)
         return min(0.4 * self.budget, len(weighty) * (CONFIRMATION_PAIRS + 1) * pair)
 
+    def _worth_bundling(self, rungs: list[Attempt]) -> list[Attempt]:
+        """With slow steps, the budget may not reach to try the likely fixes one by one."""
+        likely: list[Attempt] = []
+        for attempt in sorted(rungs, key=lambda each: -each.candidate.expected_gain):
+            is_knob = len(attempt.candidate.alternatives) > 1 and attempt.candidate.expected_gain < 0.3
+            if (
+                attempt.candidate.expected_gain >= 0.02
+                and not is_knob
+                and attempt.fix.start_seconds < 0.05 * self.budget
+            ):
+                with contextlib.suppress(Declined):
+                    self.bench.job([each.fix for each in (*likely, attempt)])
+                    likely += [attempt] * (not _clash(attempt, likely))
+        if len(likely) < 2:
+            return []
+        fix = likely[0].fix
+        each = 2 * self.bench.pair_seconds([], [fix], for_claim=False) + self.bench.gate_seconds([], fix) / 2
+        return likely if min(len(likely), 3) * each > self._spare_seconds([fix]) else []
+
+    def _try_bundle(self, attempts: list[Attempt]) -> None:
+        """Nothing is chosen by timing here, so the confirmation is the only timing needed."""
+        whole = Attempt(attempts[0].candidate, bundled([attempt.fix for attempt in attempts]))
+        needed = self.bench.gate_seconds([], whole.fix) + 2 * self.bench.pair_seconds([], [whole.fix])
+        if time.monotonic() + needed > self._end:
+            self._did_not_fit(attempts[0], 2 * needed - self.budget)
+        elif not self._passes_gate(whole):
+            attempts[0].ends("inconclusive", f"It was tried only together with other fixes. {whole.reason}")
+        else:
+            for attempt in attempts:
+                attempt.gate = whole.gate
+                attempt.ends("kept", "Steps are slow, so it was measured only together with the other fixes.")
+            self.ladder += attempts
+
     def _try_rung(self, attempt: Attempt, candidates_left: int) -> None:
-        rule, kept = attempt.candidate.rule, self.kept
-        for earlier in self.ladder:
-            if rule in earlier.fix.replaces or earlier.candidate.rule in attempt.fix.replaces:
-                attempt.ends("rejected", f"It does not go with the `{earlier.candidate.rule}` fix, which was kept.")
-                return
+        kept = self.kept
+        if earlier := _clash(attempt, self.ladder):
+            attempt.ends("rejected", f"It does not go with the `{earlier}` fix, which was kept.")
+            return
         if self.bench.already_does(kept, attempt.fix):
             attempt.ends("rejected", "A fix that was kept already frees this memory.")
             return
-        pair, gate = self.bench.pair_seconds(kept, [*kept, attempt.fix]), self.bench.gate_seconds(kept, attempt.fix)
+        pair, gate = (
+            self.bench.pair_seconds(kept, [*kept, attempt.fix], for_claim=False),
+            self.bench.gate_seconds(kept, attempt.fix),
+        )
         spare = self._spare_seconds([attempt.fix])
-        if spare < pair + gate:
+        if spare < pair + gate and (kept or self._end - time.monotonic() < 3 * pair + gate):
             self._did_not_fit(attempt, 2 * pair + gate + max(0, -spare) * (not self._shortfall))
             return
         share = max(spare / candidates_left, spare * min(0.6, attempt.candidate.expected_gain))
@@ -139,7 +180,7 @@ class Search:
         self, before: Sequence[Fix], after: Sequence[Fix], until: float, most: int, may_tie: bool = False
     ) -> Comparison:
         """Take pairs until one side has clearly won."""
-        comparison = self.bench.comparison(before, after)
+        comparison = self.bench.comparison(before, after, for_claim=False)
         self.bench.add_pair(comparison)
         while len(comparison.pairs) < most and not _is_clear(comparison.logs, may_tie):
             if time.monotonic() + fmean(comparison.seconds) > until:
@@ -152,7 +193,7 @@ class Search:
         best, *challengers = alternatives
         for challenger in challengers:
             sides = [*self.kept, best], [*self.kept, challenger]
-            if time.monotonic() + self.bench.pair_seconds(*sides) > until:
+            if time.monotonic() + self.bench.pair_seconds(*sides, for_claim=False) > until:
                 break
             try:
                 gain, error = statistics.standing(self._race(*sides, until, MOST_CHALLENGE_PAIRS).logs)
@@ -201,8 +242,8 @@ class Search:
         units = f"{measured.one_off_seconds / max(saved, 1e-9):,.0f} {measured.unit}s"
         return f"It adds {measured.one_off_seconds:.0f} s at the start and pays after {units}. The job's length is unknown."
 
-    def _too_much_memory(self, measured: Measurement) -> str | None:
-        first = next((attempt.measurement for attempt in self.ladder if attempt.measurement), measured)
+    def _too_much_memory(self, measured: Measurement, first: Measurement | None = None) -> str | None:
+        first = first or next((attempt.measurement for attempt in self.ladder if attempt.measurement), measured)
         added = measured.after_memory_bytes - first.before_memory_bytes
         if added <= max(10**9, 0.05 * psutil.virtual_memory().total):
             return None
@@ -217,7 +258,9 @@ class Search:
             return
         with contextlib.suppress(Declined, SideFailed, OutOfTime):
             gates = sum(self.bench.gate_seconds(kept, fix) for fix in fixes)
-            pairs = int((self._spare_seconds(fixes) - gates) / self.bench.pair_seconds(kept, [*kept, *fixes]))
+            pairs = int(
+                (self._spare_seconds(fixes) - gates) / self.bench.pair_seconds(kept, [*kept, *fixes], for_claim=False)
+            )
             if pairs < 2:
                 return
             self.progress(f"Trying {', '.join(attempt.candidate.rule for attempt in leaning)} once more")
@@ -285,6 +328,8 @@ class Search:
             return None
         measured, plan = self.confirmation.measurement(), self.bench.probed.plan
         frees = any(fix.frees_memory for fix in self.kept) and measured.verdict != "slower"
+        if self._unpaid_start(measured) or self._too_much_memory(measured, measured):
+            return None
         if not measured.speedup or not (measured.verdict == "faster" or frees):
             return None
         job, units = self.bench.job(self.kept), plan.epochs if measured.unit == "epoch" else plan.job_steps
@@ -336,6 +381,11 @@ class Search:
             seconds=attempt.seconds,
             budget_needed=attempt.budget_needed,
         )
+
+
+def _clash(attempt: Attempt, others: list[Attempt]) -> str | None:
+    rule, replaces = attempt.candidate.rule, attempt.fix.replaces
+    return next((o.candidate.rule for o in others if rule in o.fix.replaces or o.candidate.rule in replaces), None)
 
 
 def _is_clear(logs: Sequence[float], may_tie: bool) -> bool:

@@ -37,6 +37,30 @@ CACHED = '''class {name}({Dataset}):
     def __getitems__(self, indices):
         return self[{as_tensor}(indices)]'''
 
+WHOLE_ARRAY = '''class {name}({Dataset}):
+    """Does ToTensor and Normalize for all images at once, then serves whole batches. It suits no other transform."""
+
+    def __init__(self, dataset):
+        images = {as_tensor}(dataset.data).{lookup}.float().div(255)
+        for normalize in getattr(dataset.transform, "transforms", [])[1:]:
+            images = normalize(images)
+        self.images, self.labels = images, {as_tensor}(dataset.targets)
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return [self.images[index], self.labels[index]]
+
+    def __getitems__(self, indices):
+        return self[{as_tensor}(indices)]'''
+
+TO_CHANNELS_FIRST = {
+    **{f"torchvision.datasets.mnist.{name}MNIST": "unsqueeze(1)" for name in ("", "Fashion", "K", "E")},
+    **{f"torchvision.datasets.cifar.CIFAR{classes}": "permute(0, 3, 1, 2).contiguous()" for classes in (10, 100)},
+}
+"""The datasets that hold all their images in one array of bytes."""
+
 PREFIX_MARK = "then only the random ones"
 PREFIX = f'''class {{name}}({{Dataset}}):
     """Applies the first `count` transforms once, {PREFIX_MARK} on each fetch."""
@@ -60,7 +84,7 @@ LAYOUTS = {
     "dict": ("CachedRecords", "{key: column[index] for key, column in self.samples.items()}"),
     "tensor": ("CachedTensor", "self.samples[index]"),
 }
-NAMES = ("WholeBatches", "PartlyCached", *(name for name, _ in LAYOUTS.values()))
+NAMES = ("WholeBatches", "PartlyCached", "CachedImages", *(name for name, _ in LAYOUTS.values()))
 REFERENCES = ("torch.utils.data.Dataset", "torch.utils.data.default_collate", "torch.as_tensor", "copy.copy")
 
 
@@ -69,6 +93,10 @@ def batch_cache(source: Source, user: cst.CSTNode, layout: str | None) -> tuple[
     if layout is None:
         return _define(source, user, BATCHED, "WholeBatches")
     return _define(source, user, CACHED, *LAYOUTS[layout])
+
+
+def array_cache(source: Source, user: cst.CSTNode, dataset_type: str) -> tuple[str, list[Edit]]:
+    return _define(source, user, WHOLE_ARRAY, "CachedImages", TO_CHANNELS_FIRST[dataset_type])
 
 
 def prefix_cache(source: Source, user: cst.CSTNode) -> tuple[str, list[Edit]]:

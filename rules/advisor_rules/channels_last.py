@@ -65,7 +65,10 @@ def _fix(evidence: Evidence, models: list[Model]) -> Fix:
             raise Declined(f"`{model.name}` holds tensors of more than four dimensions")
         changes += _convert(home_of(evidence, model))
     drops = any("Dropout" in layer for model in models for layer in model.layers)
-    drops |= any("dropout" in operation.name or "rand" in operation.name for operation in evidence.survey.operations)
+    drops |= any(
+        "dropout" in operation.name or operation.name.startswith(("rand_", "randn_"))
+        for operation in evidence.survey.operations
+    )
     return Fix(
         title="Convert the model to channels-last",
         effect="random-stream" if drops else "rounding",

@@ -76,7 +76,7 @@ def _crowding(evidence: Evidence, crowding: list[int], share: float) -> Problem:
         evidence=[*breakdown(loader), f"That is little beside a step of {evidence.step_ms:.1f} ms."],
         cost=evidence.cost(share),
         fix=partial(_fix, evidence, dict.fromkeys(crowding, _workers.Setting(0)), None),
-        expected_gain=0.08,
+        expected_gain=0.15,
     )
 
 

@@ -28,7 +28,7 @@ def repeated_transform(evidence: Evidence) -> Iterator[Problem]:
     length of the job. Class: `exact`.
 
     **Refused** when the dataset changes while training or as it is read, when the loader is rebuilt, has its own
-    `collate_fn` or its `.dataset` is used for more than its length, and when the cache would take over a fifth of
+    `collate_fn`, when another option of the script would build another dataset or transform, when its `.dataset` is used for more than its length, and when the cache would take over a fifth of
     the machine's memory. Data that is slow because of I/O is left to `loader-stall`.
     """
     loaders = [loader for loader in evidence.survey.loaders if loader.batches and loader.stack]
@@ -77,6 +77,36 @@ def _is_tensors(loader: Loader) -> bool:
     return loader.dataset_type == "torch.utils.data.dataset.TensorDataset"
 
 
+def _is_one_array(loader: Loader) -> bool:
+    """Whether the transforms can run on all images at once."""
+    dataset = loader.dataset
+    if loader.dataset_type not in _cache_code.TO_CHANNELS_FIRST or not dataset or not dataset.fetch:
+        return False
+    stages = [stage.name.rpartition(".")[2] for stage in dataset.fetch.stages] or ["ToTensor"]
+    parts = {name.rpartition(".")[2] for name in dataset.types if not name.startswith(("builtins.", "pathlib."))}
+    known = {loader.dataset_type.rpartition(".")[2], "StandardTransform", "Compose", "Normalize", "Tensor", "ndarray"}
+    return parts - known == {"ToTensor"} and "builtins.function" not in dataset.types and stages[0] == "ToTensor"
+
+
+def _has_unseen_choice(evidence: Evidence) -> bool:
+    """Whether another option of the script builds a dataset or a transform that was not examined."""
+    return any(
+        not evidence.ran(source.file, source.lines(call)) and _builds_data(evidence, source.qualified(call.func) or "")
+        for source in evidence.project.sources()
+        for call in source.find(cst.Call)
+    )
+
+
+def _builds_data(evidence: Evidence, name: str) -> bool:
+    own = (
+        owner.name.value
+        for source in evidence.project.sources()
+        for owner in source.find(cst.ClassDef)
+        if any("Dataset" in source.code(base) for base in owner.bases)
+    )
+    return name.startswith(("torchvision.datasets.", "torchvision.transforms.")) or name.rpartition(".")[2] in own
+
+
 def _class_code(evidence: Evidence, loader: Loader) -> str:
     name = loader.dataset_type.rpartition(".")[2]
     owners = ((source, owner) for source in evidence.project.sources() for owner in source.find(cst.ClassDef))
@@ -104,7 +134,7 @@ def _fix(evidence: Evidence, loaders: list[Loader]) -> Fix:
                 raise
             continue
         room, whole = room - size, whole or fetch.deterministic
-        start_seconds += 0 if _is_tensors(loader) else fetch.length * fetch.seconds
+        start_seconds += 0 if _is_tensors(loader) or _is_one_array(loader) else fetch.length * fetch.seconds
     return Fix(
         title="Fetch whole batches" if all(map(_is_tensors, loaders)) else "Prepare the samples once, and keep them",
         effect="random-stream" if any(loader.workers for loader in loaders) else "exact",
@@ -112,6 +142,7 @@ def _fix(evidence: Evidence, loaders: list[Loader]) -> Fix:
         options=change.options,
         took_effect=lambda run: any(each.dataset_type.rstrip("_").endswith(_cache_code.NAMES) for each in run.loaders),
         start_seconds=start_seconds,
+        caveat=None if all(map(_is_tensors, loaders)) else "A random transform that you add later would be cached too.",
         replaces=("loader-stall",) if whole else (),
     )
 
@@ -125,6 +156,8 @@ def _cache_bytes(loader: Loader, fetch: Fetch) -> int:
 def _refuse_unsafe(evidence: Evidence, loader: Loader, dataset: Dataset, fetch: Fetch) -> None:
     if loader.built > 1 and not _is_tensors(loader):
         raise Declined("the loader is built again and again, and so would the cache be")
+    if _has_unseen_choice(evidence):
+        raise Declined("other options of the script build another dataset or transform, which may be random")
     if fetch.changes:
         raise Declined(f"fetching changes {spelled(fetch.changes[0])}")
     if not _is_tensors(loader) and (reason := change_after_setup(evidence, dataset)):
@@ -169,7 +202,10 @@ def _cache(evidence: Evidence, loader: Loader, fetch: Fetch, loaders: list[Loade
         name, definition = _cache_code.prefix_cache(source, first)
         return Change([*definition, *edits.surround(source, given.value, f"{name}(", f", {len(_prefix(fetch))})")])
     assert fetch.layout
-    name, definition = _cache_code.batch_cache(source, first, None if _is_tensors(loader) else fetch.layout)
+    if _is_one_array(loader):
+        name, definition = _cache_code.array_cache(source, first, loader.dataset_type)
+    else:
+        name, definition = _cache_code.batch_cache(source, first, None if _is_tensors(loader) else fetch.layout)
     convert, imports = edits.reference(source, "torch.utils.data.default_convert")
     change = Change([*imports, *definition, *edits.surround(source, given.value, f"{name}(", ")")])
     if loader.workers:

@@ -138,6 +138,7 @@ class Gate(Stepper):
         return going_on
 
     def begin_step(self) -> None:
+        self.lines.start()
         self.graphs.begin_step()
         self.record = _new_record()
 

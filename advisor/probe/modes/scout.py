@@ -123,9 +123,11 @@ class Scout(Observer):
         self._record_iteration(current)
         if not current.notes.busy:
             return True
-        if self._out_of_time(current):
+        if current.key not in self.whole and current.key != LIBRARY_LOOP:
+            return not self._seen_enough(current)
+        if current.notes.busy >= 4 and self._is_overdue(current):
             self.session.finish()
-        return current.key in self.whole or current.key == LIBRARY_LOOP or not self._seen_enough(current)
+        return True
 
     def _record_iteration(self, current: Pass) -> None:
         progress, now = current.notes, perf_counter()
@@ -176,13 +178,15 @@ class Scout(Observer):
         if self.loops[current.key]["passes"]:
             allowed, fewest = allowed / 2, 3
         elapsed = perf_counter() - progress.entered
+        if self._is_overdue(current):
+            return bool(
+                progress.busy >= (1 if progress.has_inner_work else 2 if self.loops[current.key]["passes"] else 3)
+            )
         if 0 < progress.trained < 3:  # updates are rare here, and a cycle shows only between them
             return False
         return bool((elapsed > allowed and progress.busy >= fewest) or (elapsed > 3 * allowed and progress.busy >= 3))
 
-    def _out_of_time(self, current: Pass) -> bool:
-        if current.notes.busy < 4:
-            return False
+    def _is_overdue(self, current: Pass) -> bool:
         if self.session.settings["in_lockstep"]:
             return bool(current.notes.busy >= 4 * RANK_ITERATIONS)
         since = self.first_training if self.optimizers else self.first_work
