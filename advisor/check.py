@@ -78,7 +78,7 @@ def run_check(
         source_digests=project.digests(),
     )
     report = environment.with_secrets_masked(report)
-    folders.save(report, folder, project.patch(edits_of(search.kept)))
+    folders.save(report, folder, project.patch(edits_of(search.ladder.kept)))
     return report, folder
 
 

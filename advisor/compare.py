@@ -2,7 +2,6 @@
 
 import math
 import shlex
-import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, variance
@@ -18,7 +17,8 @@ from advisor.model.report import Environment, Speedup
 from advisor.model.scouting import Plan, Scouting
 from advisor.probing import Prober
 from advisor.trials import statistics
-from advisor.trials.bench import GRACE, can_alternate
+from advisor.trials.attempts import Budget
+from advisor.trials.bench import can_alternate
 from advisor.trials.schedule import schedule_for
 from advisor.trials.timing import Comparison, Side, SideFailed
 
@@ -34,13 +34,15 @@ def run_compare(
         raise AdvisorError("Give two scripts, or two saved reports or traces, and not one of each.")
     if all(saved):
         return _compare_saved(Path(before), Path(after))
-    jobs, ends = [_job(before), _job(after)], time.monotonic() + budget
+    jobs, allowed = [_job(before), _job(after)], Budget(budget)
     with Launcher(isolation, timeout) as launcher:
         comparison = set_up(launcher, jobs, progress)
         progress("Timing them against each other")
-        launcher.deadline = max(ends, time.monotonic() + budget / 2) + (GRACE - 1) * budget
+        if allowed.left < budget / 2:  # finding the steps took long
+            allowed = Budget(budget / 2)
+        launcher.deadline = allowed.deadline
         try:
-            comparison.run_until_settled(launcher.deadline - (GRACE - 1) * budget)
+            comparison.run_until_settled(allowed.end)
         except SideFailed as failure:
             raise AdvisorError(f"{(before, after)[failure.side]} could not be timed. {failure}") from failure
         except KeyboardInterrupt:
@@ -49,7 +51,7 @@ def run_compare(
     measured = comparison.measurement() if comparison.pairs else None
     verdict = measured.verdict if measured else "inconclusive"
     notes = ["A larger --budget gives more pairs of runs."] if verdict == "inconclusive" else []
-    return Compared(verdict=verdict, speedup=measured and measured.speedup, measurement=measured, notes=notes)
+    return Compared(verdict=verdict, speedup=measured.speedup if measured else None, measurement=measured, notes=notes)
 
 
 def set_up(launcher: Launcher, jobs: list[Job], progress: Callable[[str], None]) -> Comparison:
@@ -121,7 +123,11 @@ def _steps(path: Path) -> tuple[list[float], Environment]:
         steps, mean, machine = report.summary.step_samples_ms, report.summary.step_ms, report.environment
     else:
         trace = read_traces([path])
-        steps, mean, machine = trace.step_samples_ms, trace.step_ms, Environment(gpu=trace.device and trace.device.name)
+        steps, mean, machine = (
+            trace.step_samples_ms,
+            trace.step_ms,
+            Environment(gpu=trace.device.name if trace.device else None),
+        )
     if not mean:
         raise AdvisorError(f"{path} has no steps to compare.")
     return steps or [mean], machine

@@ -85,7 +85,9 @@ def verdicts(folder, passes, runs, seconds, beside=contextlib.nullcontext):
                 comparison.run_until_settled(started + seconds)
                 measured = comparison.measurement()
                 counts[measured.verdict] += 1
-                print(f"{measured.verdict} {measured.speedup} {measured.pairs} pairs {time.monotonic() - started:.0f} s")
+                print(
+                    f"{measured.verdict} {measured.speedup} {measured.pairs} pairs {time.monotonic() - started:.0f} s"
+                )
     print(dict(counts))
     return counts
 
@@ -94,7 +96,7 @@ def clock_cost(folder):
     (folder / "train.py").write_text(GAPS)
     key = "train.py||step|1"
     pace = {"warm": 2, "stride": 6, "limit": 600, "length": None}
-    settings = {"unit": key, "loops": {key: pace}, "idle_steps": 0, "alternate": False}
+    settings = {"unit": key, "loops": {key: pace}, "idle_steps": 0, "open_ended": [], "alternate": False}
     gaps = []
     with Launcher(None, 120) as launcher:
         for _ in range(3):

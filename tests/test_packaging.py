@@ -22,7 +22,7 @@ def test_a_wheel_runs_a_check(tmp_path):
         for step in range(10):
             model(torch.ones(2)).backward()
     """
-    code = "import advisor, advisor_rules, advisor_reports as r; print(advisor.__file__, advisor_rules.__file__, r.__file__)"
+    code = "import advisor as a, advisor_rules as b, advisor_reports as c; print(a, b, c)"
     options = {"cwd": write(tmp_path / "project", script), "env": os.environ | {"PYTHONPATH": str(site)}, "check": True}
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, **options).stdout.count(bytes(site)) == 3
     subprocess.run([sys.executable, "-m", "advisor", "check", "--budget=0", "--out=out", "train.py"], **options)

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, median
-from typing import Literal
 
-from advisor.model.scouting import LIBRARY_LOOP, Iteration, Loop, LoopPlan, Plan, Scouting, WorkPath
+from advisor.model.scouting import LIBRARY_LOOP, Iteration, Loop, LoopPlan, Plan, Role, Scouting, WorkPath
 
 WARM_UP_STEPS = 2
 BRIEF_LOOP_SECONDS = 0.05
@@ -23,7 +22,7 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
     if not nest:
         return None
     step, epoch = nest[-1], _epoch_loop(nest, scouting.paths, loops)
-    trained = _from_first_training(loops[step].iterations)
+    trained = _of_training(loops[step].iterations)
     cycle = _cycle([iteration.work for iteration in trained])
     steady = _steady(trained, cycle)
     plans = {
@@ -73,22 +72,20 @@ def _epoch_loop(nest: list[str], paths: list[WorkPath], loops: dict[str, Loop]) 
     return next(alike, nest[-2] if len(nest) > 1 else None)
 
 
-def _role(
-    key: str, nest: list[str], epoch: str | None, paths: list[WorkPath]
-) -> Literal["outer", "epoch", "step", "beside", "inner"] | None:
+def _role(key: str, nest: list[str], epoch: str | None, paths: list[WorkPath]) -> Role | None:
     if key in (nest[-1], epoch):
         return "step" if key == nest[-1] else "epoch"
     if key == LIBRARY_LOOP:
         return None
-    if epoch and key in nest[: nest.index(epoch)]:
-        return "outer"
+    if key in nest:
+        return "outer" if epoch and nest.index(key) < nest.index(epoch) else "between"
     within_steps = any(nest[-1] in path.loops[: path.loops.index(key)] for path in paths if key in path.loops)
     return "inner" if within_steps else "beside"
 
 
 def _plan_loop(
     loop: Loop,
-    role: Literal["outer", "epoch", "step", "beside", "inner"],
+    role: Role,
     steady: list[Iteration] | None,
     may_cut: bool,
     was_cut: bool,
@@ -102,13 +99,15 @@ def _plan_loop(
         seconds=seconds,
         data_seconds=fmean(iteration.phases["data"] for iteration in iterations),
         length=length,
+        tells_length=all(each.told == each.length for each in loop.passes),
         may_cut=bool(may_cut and loop.site and not brief and (was_cut or role != "inner")),
         was_cut=was_cut,
     )
 
 
 def _length(loop: Loop) -> int | None:
-    lengths = {each.length for each in loop.passes if each.whole} or {each.length for each in loop.passes}
+    passes = [each for each in loop.passes if each.trained] or loop.passes
+    lengths = {each.length for each in passes if each.whole} or {each.length for each in passes}
     return lengths.pop() if len(lengths) == 1 else None
 
 
@@ -118,9 +117,14 @@ def _job_steps(scouting: Scouting, seen: Loop, step: LoopPlan, epoch: LoopPlan |
     return seen.idle + len(seen.iterations) if scouting.ended == "completed" and not scouting.cut else None
 
 
-def _from_first_training(iterations: list[Iteration]) -> list[Iteration]:
-    first = next((index for index, iteration in enumerate(iterations) if iteration.work.backwards), 0)
-    return iterations[first:]
+def _of_training(iterations: list[Iteration]) -> list[Iteration]:
+    """Without the passes in which the same loop only validates."""
+    passes: list[list[Iteration]] = []
+    for previous, iteration in zip([None, *iterations], iterations, strict=False):
+        if not previous or iteration.index <= previous.index:
+            passes.append([])
+        passes[-1].append(iteration)
+    return [each for one in passes if any(each.work.backwards for each in one) for each in one] or iterations
 
 
 def _cycle(work: Sequence[tuple[int, int, int]]) -> int:
@@ -157,7 +161,7 @@ def _epoch_seconds(loops: dict[str, Loop], plans: dict[str, LoopPlan], epoch: st
     rounds, begun = loops[epoch].iterations, sum(each.done for each in loops[epoch].passes)
     skipped = 0.0
     for key, plan in plans.items():
-        if plan.role in ("step", "beside"):
+        if plan.role in ("step", "between", "beside"):
             per_round = max(1, len(loops[key].passes) // max(begun, 1))
             passes = loops[key].passes[: per_round * len(rounds)]
             skipped += plan.seconds * sum(max(0, (each.length or 0) - each.done) for each in passes)

@@ -8,6 +8,10 @@ LIBRARY_LOOP = "library"
 """The key of a loop in installed code, of which only the updates are seen."""
 
 
+Role = Literal["outer", "epoch", "between", "step", "beside", "inner"]
+"""The first four enclose each other. `beside` loops share an epoch with the steps, and `inner` ones run within one."""
+
+
 class Outcome(Record):
     """How a run ended. `stopped` means that the probe had seen enough."""
 
@@ -43,7 +47,10 @@ class Iteration(Record):
 class LoopPass(Record):
     done: int
     length: int | None
+    told: int | None
+    """The length that the iterable gave, which a `break` may fall short of."""
     whole: bool
+    trained: bool
 
 
 class Loop(Record):
@@ -82,12 +89,12 @@ class Scouting(Outcome):
 
 class LoopPlan(Record):
     site: Site | None
-    role: Literal["outer", "epoch", "step", "beside", "inner"]
-    """`beside` loops share an epoch with the step loop, as validation does. `inner` ones run within a step."""
+    role: Role
     seconds: float
     """Of one steady iteration."""
     data_seconds: float
     length: int | None
+    tells_length: bool
     may_cut: bool
     was_cut: bool
 
@@ -127,6 +134,8 @@ class Timing(Outcome):
     slices: list[float]
     """Seconds, weighted up to the full length of loops that were cut."""
     units: int
+    open_ended_iterations: int
+    """Of loops whose length depends on what is computed, such as an episode's."""
     ready_seconds: float
     peak_bytes: int
     peak_device_bytes: int | None

@@ -29,7 +29,8 @@ def _broken(line: str, call: ast.Call, width: int, indent: str, newline: str) ->
     opening, closing = line.index("(", column(call.func.end_col_offset)), column(call.end_col_offset) - 1
     margin = line[: len(line) - len(line.lstrip())]
     inside = [line[opening + 1 : closing].strip()]
-    spans = sorted((column(each.col_offset), column(each.end_col_offset)) for each in (*call.args, *call.keywords))
+    given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+    spans = sorted((column(each.col_offset), column(each.end_col_offset)) for each in given)
     arguments = [line[start:end] for start, end in spans]
     nothing_between = re.sub(r"[\s,]", "", "".join(arguments)) == re.sub(r"[\s,]", "", inside[0])
     if len(margin + indent + inside[0]) > width and nothing_between:

@@ -1,5 +1,6 @@
 """What the script built and how it set torch up, each with the place where it happened."""
 
+import copy
 import inspect
 import os
 import sys
@@ -13,6 +14,7 @@ from .variables import named_values, type_name
 from .work import Event, Work, tensors_in
 
 CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
+MOST_DATASETS_AT_A_SITE = 6
 Fact = dict[str, Any]
 
 
@@ -28,7 +30,9 @@ class Facts:
         self.forward_settings: Fact = {}
         self.checkpoints: list[list[str]] = []
         self._loader_by_dataset: dict[tuple[int, int], Fact] = {}
-        self._kept_alive: list[Any] = []  # so that no id is used twice
+        self._datasets_at: dict[Any, list[int]] = {}
+        self.built: list[tuple[Any, Fact]] = []
+        """A copy of each loader, without its workers. It also keeps ids from being used twice."""
         work.before.append(self._see)
         when_imported("torch", self._install)
         when_imported("argparse", self._watch_options)
@@ -72,7 +76,11 @@ class Facts:
 
     def _note_loader(self, loader: Any) -> None:
         stack, data = self.sites.stack(), self.work.torch.utils.data
-        fact = self.loaders.setdefault(identity(stack), {"stack": stack, "built": 0, "batches": 0})
+        datasets = self._datasets_at.setdefault(identity(stack), [])
+        if id(loader.dataset) not in datasets and len(datasets) < MOST_DATASETS_AT_A_SITE:
+            datasets.append(id(loader.dataset))
+        number = datasets.index(id(loader.dataset)) if id(loader.dataset) in datasets else len(datasets) - 1
+        fact = self.loaders.setdefault((identity(stack), number), {"stack": stack, "built": 0, "batches": 0})
         fact["built"] += 1
         fact.update(
             type=type_name(loader),
@@ -86,7 +94,7 @@ class Facts:
             has_worker_init=loader.worker_init_fn is not None,
             is_stream=isinstance(loader.dataset, data.IterableDataset),
         )
-        self._kept_alive.append((loader.dataset, loader._index_sampler))
+        self.built.append((copy.copy(loader), fact))
         self._loader_by_dataset[id(loader.dataset), id(loader._index_sampler)] = fact
 
     def _note_optimizer(self, optimizer: Any) -> None:

@@ -190,7 +190,7 @@ def _saved_bytes(nodes: Iterable[Any]) -> int:
 
 def _saved_tensors(node: Any) -> Iterator[Any]:
     with contextlib.suppress(RuntimeError, AttributeError):  # a backward pass has freed them
-        for name in _saved_names(type(node)):
+        for name in _saved_names(node.__class__):
             if not getattr(getattr(node, name), "unpack_hook", None):  # unpacking would rerun a checkpoint
                 yield from tensors_in(getattr(node, name.removeprefix("_raw")))
 

@@ -37,7 +37,7 @@ class Compiler:
         with open(path, "rb") as file:
             tree = ast.parse(file.read(), path)
         tree = _LoopMarker(self, self.sites.user_file(path) or path).visit(tree)
-        return compile(tree, path, "exec", dont_inherit=True)  # type: ignore[no-any-return]
+        return compile(tree, path, "exec", dont_inherit=True)
 
 
 class _LoopMarker(ast.NodeTransformer):
@@ -108,10 +108,10 @@ def _remaining(loop: ast.While) -> str | None:
     counters = {ast.unparse(each.target) for each in steps if ast.unparse(each.value) == "1"}
     exits = [each.test for each in loop.body if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Break)]
     for test in (node for condition in (loop.test, *exits) for node in ast.walk(condition)):
-        if isinstance(test, ast.Compare) and ast.unparse(test.left) in counters:
-            if not any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(test)):
-                inclusive = isinstance(test.ops[0], ast.LtE | ast.Gt)
-                return f"({ast.unparse(test.comparators[0])}) - {ast.unparse(test.left)} + {inclusive:d}"
+        has_effects = any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(test))
+        if isinstance(test, ast.Compare) and ast.unparse(test.left) in counters and not has_effects:
+            inclusive = isinstance(test.ops[0], ast.LtE | ast.Gt)
+            return f"({ast.unparse(test.comparators[0])}) - {ast.unparse(test.left)} + {inclusive:d}"
     return None
 
 

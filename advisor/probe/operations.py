@@ -18,7 +18,7 @@ class Operations:
         self._mode: Any = None
 
     def start(self) -> None:
-        torch = sys.modules.get("torch")
+        torch: Any = sys.modules.get("torch")
         if self._mode or not torch:
             return
         note = self._note

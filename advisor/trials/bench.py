@@ -18,10 +18,8 @@ from advisor.model.report import GateResult
 from advisor.model.scouting import Plan, Scouting
 from advisor.trials.gate import Gate
 from advisor.trials.schedule import schedule_for
-from advisor.trials.timing import Comparison, Side
+from advisor.trials.timing import Comparison, Side, SideFailed
 
-GRACE = 1.08
-"""A run under way may finish within this much of the budget."""
 SHORTEST_PATIENCE_SECONDS = 15
 LONG_EPOCH_SECONDS = 10
 
@@ -53,15 +51,15 @@ class Bench:
         self._kept_workers = fix.workers or self._kept_workers
 
     def comparison(self, before: Sequence[Fix], after: Sequence[Fix], for_claim: bool = True) -> Comparison:
-        workers, own_lengths = [self._workers(before), self._workers(after)], any(f.changes_batches for f in after)
+        workers, rebatched = [self._workers(before), self._workers(after)], any(f.changes_batches for f in after)
         alternate = can_alternate(self.launcher, self.probed.scouting, self.probed.plan, self.probed.survey)
-        alternate &= max(workers) <= 4 and not own_lengths
-        by_steps = not for_claim and not own_lengths and self._steps_tell_enough(after[-1])
+        alternate &= max(workers) <= 4 and not rebatched
+        by_steps = not for_claim and not rebatched and self._steps_tell_enough(after[-1])
         paces = [self._pace(before), self._pace(after)]
         if alternate:  # both sides take the same slices
             workers, paces = [math.lcm(*(max(1, count) for count in workers))] * 2, [max(paces)] * 2
         first, second = (
-            schedule_for(self.probed.plan, self.start_seconds, pace, count, by_steps, own_lengths)
+            schedule_for(self.probed.plan, self.start_seconds, pace, count, by_steps)
             for pace, count in zip(paces, workers, strict=True)
         )
         sides = Side(self.job(before), first), Side(self.job(after), second, self._patience(after))
@@ -92,6 +90,9 @@ class Bench:
     def add_pair(self, comparison: Comparison) -> None:
         planned = self._planned(comparison)
         comparison.add_pair()
+        before, after = (result.timing.open_ended_iterations / result.timing.units for result in comparison.pairs[-1])
+        if not math.isclose(before, after, rel_tol=0.01):
+            raise SideFailed(1, "Its loops run for other lengths than before, so the times cannot be compared.")
         self._overrun.append(comparison.seconds[-1] - planned)
 
     def check(self, before: Sequence[Fix], fix: Fix) -> GateResult:

@@ -27,17 +27,22 @@ def schedule_for(
     pace: float = 1.0,
     workers: int = 0,
     by_steps: bool = False,
-    own_lengths: bool = False,
 ) -> Schedule:
     """A run that is slow to start is timed for longer. `pace` is this version's time over the original's.
 
     Workers deliver batches in rounds, and a slice covers whole rounds.
     """
     seconds = min(max(SHORTEST_RUN_SECONDS, start_seconds / 3), LONGEST_RUN_SECONDS)
-    planner = _Planner(plan, pace, workers, seconds, own_lengths)
+    planner = _Planner(plan, pace, workers, seconds)
     by_epochs = bool(plan.regular_epochs and not by_steps)
     unit, loops = (plan.epoch, planner.by_epochs()) if by_epochs else (plan.step, planner.by_steps())
-    settings = {"unit": unit, "loops": loops, "idle_steps": plan.idle_steps, "library_event": library_event(plan)}
+    settings: dict[str, Any] = {
+        "unit": unit,
+        "loops": loops,
+        "idle_steps": plan.idle_steps,
+        "library_event": library_event(plan),
+    }
+    settings["open_ended"] = [key for key, loop in plan.loops.items() if key != unit and not loop.length]
     return Schedule("epoch" if by_epochs else "step", settings, planner.expected)
 
 
@@ -47,7 +52,6 @@ class _Planner:
     pace: float
     workers: int
     seconds: float
-    own_lengths: bool
     expected: float = 0
 
     def by_steps(self) -> dict[str, dict[str, Any]]:
@@ -75,7 +79,7 @@ class _Planner:
         for key, loop in self.plan.loops.items():
             if loop.role == "inner":
                 paces[key] = self._unsampled(loop)
-            elif loop.role in ("step", "beside"):
+            elif loop.role in ("step", "beside") or (loop.role == "between" and loop.was_cut):
                 paces[key] = self._sampled(loop, epoch, whole, rounds)
         return paces
 
@@ -87,7 +91,7 @@ class _Planner:
         self.expected += ((warm or length) + rounds * (limit if cut else length)) * loop.seconds * self.pace
         sliced = cut or (loop.length and epoch > 2 * SLICE_SECONDS)
         return _pace(
-            warm, stride if sliced else None, limit if cut else None, None if self.own_lengths else loop.length
+            warm, stride if sliced else None, limit if cut else None, None if loop.tells_length else loop.length
         )
 
     def _unsampled(self, loop: LoopPlan) -> dict[str, Any]:

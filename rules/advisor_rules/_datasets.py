@@ -23,6 +23,11 @@ def wait_share(evidence: Evidence, loader: Loader) -> float:
     return loop.data_seconds / loop.seconds if loader.in_step else 0.0
 
 
+def built_by_the_same_call(evidence: Evidence, loader: Loader) -> list[Loader]:
+    """A patch to the call reaches all of these, the loader itself included."""
+    return [other for other in evidence.survey.loaders if other.stack[:1] == loader.stack[:1]]
+
+
 def batch_seconds(loader: Loader, fetch: Fetch) -> float:
     return (fetch.seconds + (fetch.collate_seconds or 0)) * (loader.batch_size or 1)
 

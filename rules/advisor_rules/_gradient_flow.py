@@ -57,7 +57,7 @@ def _follow(
             flow.unseen.append(source.site(statement))
         if any(name.startswith("self.") for name in stored):  # any other method may pick it up
             flow.backwards += backward_calls(evidence, ran=False)
-        if source.find(cst.Return, statement) or source.find(cst.Yield, statement):
+        if any(source.find(kind, statement) for kind in (cst.Return, cst.Yield)):
             _follow_callers(evidence, source.scope(statement), flow, depth)
 
 

@@ -9,7 +9,13 @@ from advisor.model.recording import Dataset, Loader
 from advisor.patching import edits
 from advisor.patching.origins import Change, Origin
 from advisor.patching.source import Source
-from advisor_rules._datasets import apart_from_generators, change_after_setup, spelled, writes_to
+from advisor_rules._datasets import (
+    apart_from_generators,
+    built_by_the_same_call,
+    change_after_setup,
+    spelled,
+    writes_to,
+)
 
 WORKERS_POSITION = 5
 RESEED = {
@@ -28,7 +34,15 @@ class Setting:
 
 
 def most_workers(evidence: Evidence, loader: Loader) -> int:
-    """How many workers the loader can safely have. Raises `Declined` if it can have none."""
+    """How many workers the loader's call can safely ask for. Raises `Declined` if none."""
+    twins = built_by_the_same_call(evidence, loader)
+    most = min(_most_for(evidence, each) for each in twins)
+    if not loader.workers and len({str(each.dataset and each.dataset.generators) for each in twins}) > 1:
+        raise Declined("one call builds loaders whose datasets hold different random generators")
+    return most
+
+
+def _most_for(evidence: Evidence, loader: Loader) -> int:
     dataset = loader.dataset
     if not dataset or not loader.stack:
         raise Declined("the loader is built or run outside the script's own code")
@@ -45,15 +59,21 @@ def most_workers(evidence: Evidence, loader: Loader) -> int:
 
 def can_persist(evidence: Evidence, loader: Loader) -> bool:
     """Persistent workers keep the copy of the dataset that they started with."""
-    reused = loader.built == 1 and loader.passes > 1 and not loader.has_worker_init
-    return bool(reused and loader.dataset and not change_after_setup(evidence, loader.dataset))
+    unchanged = (
+        each.dataset and not each.has_worker_init and not change_after_setup(evidence, each.dataset)
+        for each in built_by_the_same_call(evidence, loader)
+    )
+    return loader.built == 1 and loader.passes > 1 and all(unchanged)
 
 
 def configure(evidence: Evidence, settings: dict[int, Setting]) -> Change:
     """Apply a setting to each loader, by its index in the survey."""
-    change = Change()
+    change, done = Change(), set()
     for index, setting in settings.items():
         loader = evidence.survey.loaders[index]
+        if loader.stack[0] in done:
+            continue
+        done.add(loader.stack[0])
         count, code = _set_count(evidence, loader, setting.workers, settings)
         change += count
         if setting.workers and not loader.workers and loader.dataset and loader.dataset.generators:
@@ -105,7 +125,11 @@ def _set_count(
     """The change, and an expression for the count that is valid at the call, if there is one."""
     source = evidence.source(loader.stack[0])
     call = source.call_at(loader.stack[0])
-    if count and not loader.workers and not _survives_spawn(evidence, loader):
+    if (
+        count
+        and not loader.workers
+        and not all(_survives_spawn(evidence, each) for each in built_by_the_same_call(evidence, loader))
+    ):
         return _only_with_fork(evidence, loader, source, call, count)
     place = evidence.origins.keyword(loader.stack, "num_workers", WORKERS_POSITION)
     origin = _origin(evidence, loader)
@@ -163,7 +187,8 @@ def _survives_spawn(evidence: Evidence, loader: Loader) -> bool:
         return False
     needed = {path[1:] for path in dataset.held if path.startswith(":")} | {n.rpartition(".")[2] for n in dataset.types}
     for guard in guards:
-        defined = [node.name.value for node in (*entry.find(cst.ClassDef, guard), *entry.find(cst.FunctionDef, guard))]
+        defined = [node.name.value for node in entry.find(cst.ClassDef, guard)]
+        defined += [node.name.value for node in entry.find(cst.FunctionDef, guard)]
         assigned = [node.value for node in entry.find(cst.Name, guard) if entry.is_written(node)]
         if not needed.isdisjoint(defined + assigned):
             return False

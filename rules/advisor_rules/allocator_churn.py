@@ -6,6 +6,7 @@ from advisor.engine import Evidence, Fix, NotApplicable, NotMeasured, Problem, r
 from advisor.patching import edits
 
 FEWEST_FAULTS_A_SECOND = 8000
+FEWEST_FAULTS_A_STEP = 64
 SMALLEST_SHARE = 0.02
 
 PATCH = """# Keep freed memory for reuse: glibc would hand it back, and fault it in again on the next step.
@@ -32,7 +33,7 @@ def allocator_churn(evidence: Evidence) -> Iterator[Problem]:
     seconds = sum(b.seconds for _, b in steps)
     faults = sum(b.faults - a.faults for a, b in steps)
     share = min(1.0, sum(b.system_seconds - a.system_seconds for a, b in steps) / seconds)
-    if faults / seconds >= FEWEST_FAULTS_A_SECOND and share >= SMALLEST_SHARE:
+    if faults >= max(FEWEST_FAULTS_A_SECOND * seconds, FEWEST_FAULTS_A_STEP * len(steps)) and share >= SMALLEST_SHARE:
         yield Problem(
             site=evidence.step_site,
             title="Each step faults its memory in again",

@@ -34,7 +34,8 @@ def loader_stall(evidence: Evidence) -> Iterator[Problem]:
     shares = {index: wait_share(evidence, each) for index, each in enumerate(evidence.survey.loaders) if each.batches}
     stalled = sorted((index for index in shares if shares[index] >= SMALLEST_SIDE_SHARE), key=lambda i: -shares[i])
     crowding = [index for index in shares if _crowds_the_model(evidence, evidence.survey.loaders[index])]
-    share = min(1.0, sum(shares[index] for index in stalled))
+    by_loop = {evidence.survey.loaders[index].loop: shares[index] for index in stalled}
+    share = min(1.0, sum(by_loop.values()))
     if share >= SMALLEST_SHARE:
         yield _stall(evidence, stalled, share)
     elif crowding:

@@ -34,7 +34,8 @@ def needless_grad(evidence: Evidence) -> Iterator[Problem]:
             site=site,
             title=f"`{name}` builds a graph whose gradients are {fate}",
             evidence=[
-                f"Each call at {where} keeps {call.saved_bytes / 1e6:.1f} MB for a backward pass."
+                f"Each call of `{evidence.survey.models[call.model].name}` at {where} keeps "
+                f"{call.saved_bytes / 1e6:.3g} MB for a backward pass."
                 for call, where in wasted
             ],
             cost=Cost(bytes=worst.saved_bytes),
@@ -59,7 +60,8 @@ def _is_wasted(call: Forward, run: Observed) -> bool:
 
 def _waste_site(evidence: Evidence, call: Forward) -> Site | None:
     """The innermost place that only wasted calls come through."""
-    if not _is_wasted(call, evidence.survey) or evidence.survey.error:
+    trifling = call.calls == 1 and call.saved_bytes < WORTH_FREEING_BYTES
+    if not _is_wasted(call, evidence.survey) or trifling or evidence.survey.error:
         return None
     needed = {
         site

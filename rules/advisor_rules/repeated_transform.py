@@ -5,13 +5,20 @@ from itertools import takewhile
 
 import libcst as cst
 
-from advisor.engine import Declined, Evidence, Fix, NotApplicable, Problem, rule
+from advisor.engine import Declined, Evidence, Fix, NotApplicable, Problem, Site, rule
 from advisor.model.recording import Dataset, Fetch, Loader, Stage
 from advisor.patching import edits
 from advisor.patching.origins import Change
 from advisor.patching.source import argument
 from advisor_rules import _cache_code, _workers
-from advisor_rules._datasets import batch_seconds, breakdown, change_after_setup, spelled, waits_on_io
+from advisor_rules._datasets import (
+    batch_seconds,
+    breakdown,
+    built_by_the_same_call,
+    change_after_setup,
+    spelled,
+    waits_on_io,
+)
 
 SMALLEST_SHARE = 0.04
 SMALLEST_SIDE_SHARE = 0.01
@@ -27,9 +34,10 @@ def repeated_transform(evidence: Evidence) -> Iterator[Problem]:
     or fetches whole batches from a `TensorDataset`. Filling the cache is a one-off cost, and is counted against the
     length of the job. Class: `exact`.
 
-    **Refused** when the dataset changes while training or as it is read, when the loader is rebuilt, has its own
-    `collate_fn`, when another option of the script would build another dataset or transform, when its `.dataset` is used for more than its length, and when the cache would take over a fifth of
-    the machine's memory. Data that is slow because of I/O is left to `loader-stall`.
+    **Refused** when the dataset changes while training or as it is read, and when another option of the script
+    would build another dataset or transform. Also when the loader is rebuilt, has its own `collate_fn` or its
+    `.dataset` is used for more than its length, and when the cache would take over a fifth of the machine's memory.
+    Data that is slow because of I/O is left to `loader-stall`.
     """
     loaders = [loader for loader in evidence.survey.loaders if loader.batches and loader.stack]
     if not loaders:
@@ -83,7 +91,11 @@ def _is_one_array(loader: Loader) -> bool:
     if loader.dataset_type not in _cache_code.TO_CHANNELS_FIRST or not dataset or not dataset.fetch:
         return False
     stages = [stage.name.rpartition(".")[2] for stage in dataset.fetch.stages] or ["ToTensor"]
-    parts = {name.rpartition(".")[2] for name in dataset.types if not name.startswith(("builtins.", "pathlib."))}
+    parts = {
+        name.rpartition(".")[2]
+        for name in dataset.types
+        if not name.startswith(("builtins.", "pathlib.", "collections."))
+    }
     known = {loader.dataset_type.rpartition(".")[2], "StandardTransform", "Compose", "Normalize", "Tensor", "ndarray"}
     return parts - known == {"ToTensor"} and "builtins.function" not in dataset.types and stages[0] == "ToTensor"
 
@@ -120,21 +132,22 @@ def _prefix(fetch: Fetch) -> list[Stage]:
 
 def _fix(evidence: Evidence, loaders: list[Loader]) -> Fix:
     change, start_seconds, room, whole = Change(), 0.0, MEMORY_SHARE * (evidence.environment.memory_bytes or 0), False
-    for loader in loaders:
-        assert loader.dataset and loader.dataset.fetch
-        fetch = loader.dataset.fetch
+    for site in dict.fromkeys(each.stack[0] for each in loaders):
+        loader = next(each for each in loaders if each.stack[0] == site)
+        twins = [(each, _fetch_of(each)) for each in built_by_the_same_call(evidence, loader)]
         try:
-            size = _cache_bytes(loader, fetch)
+            size = _cache_bytes_if_safe(evidence, twins)
             if size > room:
                 raise Declined(f"the cache would take {size / 10**9:.1f} GB")
-            _refuse_unsafe(evidence, loader, loader.dataset, fetch)
-            change += _cache(evidence, loader, fetch, loaders)
+            change += _cache(evidence, *twins[0], loaders)
         except Declined:
             if loader is loaders[0]:
                 raise
             continue
-        room, whole = room - size, whole or fetch.deterministic
-        start_seconds += 0 if _is_tensors(loader) or _is_one_array(loader) else fetch.length * fetch.seconds
+        room, whole = room - size, whole or twins[0][1].deterministic
+        start_seconds += sum(
+            f.length * f.seconds for each, f in twins if not _is_tensors(each) and not _is_one_array(each)
+        )
     return Fix(
         title="Fetch whole batches" if all(map(_is_tensors, loaders)) else "Prepare the samples once, and keep them",
         effect="random-stream" if any(loader.workers for loader in loaders) else "exact",
@@ -143,8 +156,24 @@ def _fix(evidence: Evidence, loaders: list[Loader]) -> Fix:
         took_effect=lambda run: any(each.dataset_type.rstrip("_").endswith(_cache_code.NAMES) for each in run.loaders),
         start_seconds=start_seconds,
         caveat=None if all(map(_is_tensors, loaders)) else "A random transform that you add later would be cached too.",
-        replaces=("loader-stall",) if whole else (),
+        replaces=("loader-stall",) if whole and not loaders[0].workers else (),
     )
+
+
+def _fetch_of(loader: Loader) -> Fetch:
+    if not loader.dataset or not loader.dataset.fetch:
+        raise Declined("the same call builds a loader whose dataset could not be examined")
+    return loader.dataset.fetch
+
+
+def _cache_bytes_if_safe(evidence: Evidence, twins: list[tuple[Loader, Fetch]]) -> int:
+    forms = {(each.dataset_type, _is_one_array(each), f.deterministic, f.layout, len(_prefix(f))) for each, f in twins}
+    if len(forms) > 1:
+        raise Declined("one call builds loaders that would need different caches")
+    for loader, fetch in twins:
+        assert loader.dataset
+        _refuse_unsafe(evidence, loader, loader.dataset, fetch)
+    return sum(_cache_bytes(*twin) for twin in twins)
 
 
 def _cache_bytes(loader: Loader, fetch: Fetch) -> int:
@@ -154,7 +183,8 @@ def _cache_bytes(loader: Loader, fetch: Fetch) -> int:
 
 
 def _refuse_unsafe(evidence: Evidence, loader: Loader, dataset: Dataset, fetch: Fetch) -> None:
-    if loader.built > 1 and not _is_tensors(loader):
+    in_training = any(_in_a_planned_loop(evidence, site) for site in loader.stack)
+    if (loader.built > 1 or in_training) and not _is_tensors(loader):
         raise Declined("the loader is built again and again, and so would the cache be")
     if _has_unseen_choice(evidence):
         raise Declined("other options of the script build another dataset or transform, which may be random")
@@ -180,6 +210,14 @@ def _refuse_unsafe(evidence: Evidence, loader: Loader, dataset: Dataset, fetch: 
             in_length = isinstance(user, cst.Arg) and source.code(source.parent(user) or user).startswith("len(")
             if node.attr.value == "dataset" and source.code(node.value) != "self" and not (in_length or is_option):
                 raise Declined(f"{source.site(node)} uses the loader's dataset, which the cache would stand in for")
+
+
+def _in_a_planned_loop(evidence: Evidence, site: Site) -> bool:
+    source, repeating = (
+        evidence.source(site),
+        {each.site for each in evidence.plan.loops.values() if each.role != "outer"},
+    )
+    return any(source.site(loop) in repeating for loop in source.loops_around(source.statement_at(site.line)))
 
 
 def _only_transforms(evidence: Evidence, loader: Loader) -> bool:

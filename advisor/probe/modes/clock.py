@@ -21,6 +21,7 @@ class Clock(Observer):
         self.session, settings = session, session.settings
         self.unit, self.paces = settings["unit"], settings["loops"]
         self.ticks = -settings["idle_steps"] - 1
+        self.open_ended, self.open_ended_iterations = set(settings["open_ended"]), 0
         self.slices: list[float] = []
         self.whole_slices = self.units = self.worker_bytes = 0
         self.since: float | None = None
@@ -37,6 +38,7 @@ class Clock(Observer):
             if current.done == (pace["warm"] or 1):
                 self._read_workers()
             return pace["warm"] is None or current.done < pace["warm"]
+        self.open_ended_iterations += current.key in self.open_ended
         if pace["stride"] and current.done >= 1 and (current.done - 1) % pace["stride"] == 0:
             self._close_slice()
             if current.done == 1:  # the first iteration starts the workers
@@ -99,6 +101,7 @@ class Clock(Observer):
     def result(self) -> dict[str, Any]:
         return {
             "slices": self.slices[: self.whole_slices],
+            "open_ended_iterations": self.open_ended_iterations,
             "units": self.units,
             "ready_seconds": self.ready_seconds,
             "peak_bytes": machine.peak_resident_bytes() + self.worker_bytes,

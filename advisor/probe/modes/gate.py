@@ -131,6 +131,8 @@ class Gate(Stepper):
                 self.gradients[id(parameter)] = _sketch(parameter.grad / scale)
 
     def proceed(self, current: Pass) -> bool:
+        if self.idle_steps:
+            return super().proceed(current)
         if current.done and current.key != self.settings["epoch"]:
             self.graphs.look_at_variables(current.key, self.session.compiler.loops.get(current.key))
         going_on = super().proceed(current)

@@ -104,7 +104,9 @@ class Scout(Observer):
             self.first_work, self.first_work_time = now, time()
         if kind != "forward" and self.first_training is None:
             self.first_training = now
-            self.idle.update({current.key: current.done - 1 for current in self.session.loops.stack})
+            for current in self.session.loops.stack:
+                self.idle[current.key] += current.done - 1
+                self.loops[current.key]["iterations"].clear()
         self.session.beat()
 
     def enter(self, current: Pass) -> None:
@@ -213,11 +215,14 @@ class Scout(Observer):
         # A `while` loop's test runs in an iteration of ours, which then does no work.
         by_its_test = "|while|" in current.key and current.notes.at_iteration is self.totals
         length = current.done - by_its_test if whole else current.length() or self.counted.get(current.key) or None
-        return {"done": current.done, "length": length, "whole": whole}
+        trained = self.totals[1] > current.notes.at_entry[1]
+        return {"done": current.done, "length": length, "told": current.length(), "whole": whole, "trained": trained}
 
     def result(self) -> dict[str, Any]:
         sites = self.session.compiler.loops
-        loops = {key: dict(loop, site=sites.get(key), idle=self.idle[key]) for key, loop in self.loops.items()}
+        loops: dict[str, Any] = {
+            key: dict(loop, site=sites.get(key), idle=self.idle[key]) for key, loop in self.loops.items()
+        }
         for current in self.session.loops.stack:
             if current.key in loops:
                 running = self._describe_pass(current, whole=False)

@@ -40,6 +40,8 @@ class Survey(Stepper):
         self.start()
 
     def proceed(self, current: Pass) -> bool:
+        if self.idle_steps:
+            return super().proceed(current)
         self._pause_timing()
         if current.done and current.key != self.settings["epoch"]:
             self.graphs.look_at_variables(current.key, self.session.compiler.loops.get(current.key))
@@ -134,6 +136,9 @@ class Survey(Stepper):
 
     def result(self) -> dict[str, Any]:
         self._pause_timing()
+        for loader, fact in self.facts.built:
+            if "dataset" not in fact:  # never run, but a fix to a shared setting reaches it
+                fact["dataset"] = datasets.audit(loader)
         return {
             **self.facts.result(),
             **self.graphs.result(),

@@ -1,0 +1,154 @@
+"""Tries each fix on top of those that were kept."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from advisor.engine.rule import Fix
+from advisor.launch.run import OutOfTime, RunFailed
+from advisor.model.report import Measurement
+from advisor.patching.source import Declined
+from advisor.trials import costs, race
+from advisor.trials.attempts import Attempt, Budget
+from advisor.trials.bench import Bench
+from advisor.trials.gate import bundled
+from advisor.trials.timing import Comparison, SideFailed
+
+CONFIRMATION_PAIRS = 4
+
+
+@dataclass
+class Ladder:
+    bench: Bench
+    budget: Budget
+    progress: Callable[[str], None]
+    reserved: float = 0
+    """Seconds that are kept for the opt-in fixes."""
+    rungs: list[Attempt] = field(default_factory=list)
+
+    @property
+    def kept(self) -> list[Fix]:
+        return [attempt.fix for attempt in self.rungs]
+
+    def climb(self, attempts: list[Attempt]) -> None:
+        if together := self._worth_bundling(attempts):
+            self.progress(f"Trying {', '.join(attempt.rule for attempt in together)} together")
+            with contextlib.suppress(OutOfTime, RunFailed):
+                self._try_bundle(together)
+        waiting = [attempt for attempt in attempts if attempt not in self.rungs]
+        for index, attempt in enumerate(waiting):
+            with self.budget.spent_on(attempt):
+                self._try_rung(attempt, candidates_left=len(waiting) - index)
+        with contextlib.suppress(Declined, SideFailed, OutOfTime, RunFailed):
+            self._try_small_gains_together(attempts)
+
+    def passes_gate(self, attempt: Attempt) -> bool:
+        attempt.gate = self.bench.check(self.kept, attempt.fix)
+        if failed := [check for check in attempt.gate.checks if not check.passed]:
+            attempt.ends("rejected", f"The gate refused it. {failed[0].detail}")
+        return attempt.gate.passed
+
+    def fits_on_top(self, attempt: Attempt) -> bool:
+        if earlier := attempt.clash_with(self.rungs):
+            attempt.ends("rejected", f"It does not go with the `{earlier}` fix, which was kept.")
+        elif self.bench.job([*self.kept, attempt.fix]) == self.bench.job(self.kept):
+            attempt.ends("rejected", "The fixes that were kept already make this change.")
+        elif attempt.fix.effect != "training" and self.bench.already_does(self.kept, attempt.fix):
+            attempt.ends("rejected", "A fix that was kept already frees this memory.")
+        else:
+            return True
+        return False
+
+    def _spare_seconds(self, extra: list[Fix]) -> float:
+        """What is left once the confirmation and the opt-in fixes are paid for."""
+        pair = self.bench.pair_seconds([], [*self.kept, *extra])
+        unraced = any(not attempt.measurement for attempt in self.rungs)
+        pairs = CONFIRMATION_PAIRS + 2 * unraced - (CONFIRMATION_PAIRS * pair > 0.5 * self.budget.seconds)
+        return self.budget.left - pairs * pair - self.reserved
+
+    def _try_rung(self, attempt: Attempt, candidates_left: int) -> None:
+        if not self.fits_on_top(attempt):
+            return
+        kept, spare = self.kept, self._spare_seconds([attempt.fix])
+        pair = self.bench.pair_seconds(kept, [*kept, attempt.fix], for_claim=False)
+        gate = self.bench.gate_seconds(kept, attempt.fix)
+        if spare < pair + gate and (kept or self.budget.left < 3 * pair + gate):
+            self.budget.turn_away(attempt, 2 * pair + gate + max(0, -spare) * (not kept))
+            return
+        self.progress(f"Trying {attempt.rule} ({self.budget.left:.0f} s of the budget left)")
+        until = time.monotonic() - gate + spare * max(1 / candidates_left, min(0.6, attempt.candidate.expected_gain))
+        attempt.fix = race.best_of(self.bench, kept, attempt.candidate.alternatives, until - 1.5 * pair)
+        self._judge(attempt, race.race(self.bench, kept, [*kept, attempt.fix], until, may_tie=attempt.fix.frees_memory))
+
+    def _judge(self, attempt: Attempt, comparison: Comparison) -> None:
+        logs, plan = comparison.logs, self.bench.probed.plan
+        measured = attempt.measurement = comparison.measurement()
+        attempt.won_on_speed = race.has_won(logs)
+        if not attempt.won_on_speed and not (attempt.fix.frees_memory and race.is_no_slower(logs)):
+            attempt.ends("rejected" if race.has_lost(logs) else "inconclusive", race.no_gain(fmean(logs), len(logs)))
+        elif unpaid := costs.unpaid_start(plan, measured, self.bench.start_seconds):
+            attempt.ends("rejected", unpaid)
+        elif doubt := self._too_much_memory(measured) or costs.uncertain_start(plan, measured):
+            attempt.opt_in_because = doubt
+        elif self.passes_gate(attempt):
+            self._keep(attempt, "It is faster." if attempt.won_on_speed else "It frees memory, and is no slower.")
+            self.bench.keep(attempt.fix, math.exp(fmean(logs)))
+
+    def _keep(self, attempt: Attempt, reason: str) -> None:
+        attempt.ends("kept", reason)
+        self.rungs.append(attempt)
+
+    def _too_much_memory(self, measured: Measurement) -> str | None:
+        first = next((attempt.measurement for attempt in self.rungs if attempt.measurement), measured)
+        return costs.too_much_memory(first.before_memory_bytes, measured)
+
+    def _try_small_gains_together(self, attempts: list[Attempt]) -> None:
+        """Gains too small to show alone may show as one rung."""
+        leaning: list[Attempt] = []
+        for attempt in attempts:
+            measured, fits = attempt.measurement, not attempt.clash_with([*self.rungs, *leaning])
+            if attempt.state == "inconclusive" and measured and measured.after_ms < measured.before_ms and fits:
+                leaning.append(attempt)
+        kept, fixes = self.kept, [attempt.fix for attempt in leaning]
+        if not leaning:
+            return
+        spare = self._spare_seconds(fixes) - sum(self.bench.gate_seconds(kept, fix) for fix in fixes)
+        if spare < 2 * self.bench.pair_seconds(kept, [*kept, *fixes], for_claim=False):
+            return
+        self.progress(f"Trying {', '.join(attempt.rule for attempt in leaning)} once more")
+        comparison = race.race(self.bench, kept, [*kept, *fixes], time.monotonic() + spare)
+        measured = comparison.measurement()
+        unpaid = costs.unpaid_start(self.bench.probed.plan, measured, self.bench.start_seconds)
+        if race.has_won(comparison.logs) and not unpaid and not self._too_much_memory(measured):
+            for attempt in leaning:
+                if self.passes_gate(attempt):
+                    attempt.won_on_speed = True
+                    self._keep(
+                        attempt, "Its gain showed in further runs" + ", with other small fixes" * (len(fixes) > 1) + "."
+                    )
+
+    def _worth_bundling(self, attempts: list[Attempt]) -> list[Attempt]:
+        """With slow steps, the budget may not reach to try the likely fixes one by one."""
+        likely: list[Attempt] = []
+        for attempt in sorted(attempts, key=lambda each: -each.candidate.expected_gain):
+            gain, is_knob = attempt.candidate.expected_gain, len(attempt.candidate.alternatives) > 1
+            if gain >= (0.3 if is_knob else 0.02) and attempt.fix.start_seconds < 0.05 * self.budget.seconds:
+                with contextlib.suppress(Declined):
+                    self.bench.job([each.fix for each in (*likely, attempt)])
+                    likely += [attempt] * (not attempt.clash_with(likely))
+        if len(likely) < 2:
+            return []
+        fix = likely[0].fix
+        gates, pair = self.bench.gate_seconds([], fix), self.bench.pair_seconds([], [fix], for_claim=False)
+        too_slow = min(len(likely), 3) * (2 * pair + gates / 2) > self._spare_seconds([fix])
+        return likely if too_slow and gates + 2 * self.bench.pair_seconds([], [fix]) < self.budget.left else []
+
+    def _try_bundle(self, attempts: list[Attempt]) -> None:
+        """Nothing is chosen by timing here, so the confirmation is the only timing needed."""
+        result = self.bench.check([], bundled([attempt.fix for attempt in attempts]))
+        for attempt in attempts if result.passed else []:
+            attempt.gate, attempt.won_on_speed = result, not attempt.fix.frees_memory
+            self._keep(attempt, "The budget was short, so it was measured only together with the other fixes.")
