@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, variance
 
@@ -13,8 +14,9 @@ from advisor.launch.launcher import Launcher
 from advisor.model.base import AdvisorError
 from advisor.model.comparison import Compared
 from advisor.model.job import Job, Tier
-from advisor.model.report import Environment, Speedup
+from advisor.model.report import Environment, Speedup, Summary
 from advisor.model.scouting import Plan, Scouting
+from advisor.model.trace import TraceProfile
 from advisor.probing import Prober
 from advisor.trials import statistics
 from advisor.trials.attempts import Budget
@@ -22,8 +24,8 @@ from advisor.trials.bench import can_alternate
 from advisor.trials.schedule import schedule_for
 from advisor.trials.timing import Comparison, Side, SideFailed
 
-BETWEEN_PROCESSES = math.log(1.16)
-"""The spread of the ratio of two identical runs, one after the other, on a shared machine."""
+PROCESS_LUCK = 0.11
+"""How much one process's time varies on a shared machine. The ratio of two then varies by 16%."""
 
 
 def run_compare(
@@ -100,34 +102,40 @@ def _is_saved(path: Path) -> bool:
     return path.suffix in (".json", ".gz") or path.is_dir()
 
 
+@dataclass(frozen=True)
+class _Saved:
+    steps_ms: list[float]
+    gpu_busy_share: float | None
+    machine: Environment
+
+    @property
+    def variance(self) -> float:
+        """Of the mean step, relative to it: from step to step, and from the luck of the host's part."""
+        within = variance(self.steps_ms) / len(self.steps_ms) / fmean(self.steps_ms) ** 2 if self.steps_ms[1:] else 0
+        return within + (PROCESS_LUCK * max(0.2, 1 - (self.gpu_busy_share or 0))) ** 2
+
+
 def _compare_saved(before: Path, after: Path) -> Compared:
-    (old, old_machine), (new, new_machine) = _steps(before), _steps(after)
+    old, new = _read(before), _read(after)
     differing = [
-        f"The {name} differs: {a} against {b}."
-        for name, a in old_machine.model_dump(exclude={"shared_memory_bytes", "isolation"}).items()
-        if a != (b := getattr(new_machine, name))
+        f"The {name.replace('_', ' ')} differs: {a} against {b}."
+        for name, a in old.machine.model_dump(exclude={"shared_memory_bytes", "isolation"}).items()
+        if a != (b := getattr(new.machine, name))
     ]
-    notes = [
-        *differing,
-        "Each side is one saved run, so the interval allows for a process's luck. Scripts compare finer.",
-    ]
-    within = sum(variance(steps) / len(steps) / fmean(steps) ** 2 for steps in (old, new) if len(steps) > 1)
-    ratio, margin = fmean(old) / fmean(new), math.exp(1.96 * math.sqrt(within + BETWEEN_PROCESSES**2))
+    notes = [*differing, "Each side is one saved run, so the interval allows for a process's luck."]
+    ratio, margin = fmean(old.steps_ms) / fmean(new.steps_ms), math.exp(1.96 * math.sqrt(old.variance + new.variance))
     speedup = Speedup(estimate=ratio, low=ratio / margin, high=ratio * margin)
     return Compared(verdict=statistics.verdict_of(speedup), speedup=speedup, notes=notes)
 
 
-def _steps(path: Path) -> tuple[list[float], Environment]:
+def _read(path: Path) -> _Saved:
+    timed: Summary | TraceProfile
     if path.name == "report.json" or (path / "report.json").exists():
         report = folders.load(path)
-        steps, mean, machine = report.summary.step_samples_ms, report.summary.step_ms, report.environment
+        timed, machine = report.summary, report.environment
     else:
-        trace = read_traces([path])
-        steps, mean, machine = (
-            trace.step_samples_ms,
-            trace.step_ms,
-            Environment(gpu=trace.device.name if trace.device else None),
-        )
-    if not mean:
+        timed = read_traces([path])
+        machine = Environment(gpu=timed.device.name if timed.device else None)
+    if not timed.step_ms:
         raise AdvisorError(f"{path} has no steps to compare.")
-    return steps or [mean], machine
+    return _Saved(timed.step_samples_ms or [timed.step_ms], timed.gpu_busy_share, machine)

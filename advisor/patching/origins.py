@@ -265,7 +265,7 @@ class Origins:
         code = source.code(node)
         found = [
             (sum(part in code for part in path), span)
-            for file in self.run.configs
+            for file in self.project.configs()
             for path, held, span in configs.settings_in(file, self.project.text(file))
             if path[-1:] == [key] and held == value and type(held) is type(value)
         ]
@@ -288,7 +288,7 @@ class Origins:
 
     def _spelled(self, source: Source, name: str) -> bool:
         """Whether the keyword might travel in a dictionary: it is written somewhere, or a file is read."""
-        return name in source.text or any(name in self.project.text(file) for file in self.run.configs)
+        return name in source.text or any(name in self.project.text(file) for file in self.project.configs())
 
 
 def _literal(source: Source, node: cst.BaseExpression) -> object:

@@ -15,12 +15,17 @@ from advisor.patching.layout import break_long_calls
 from advisor.patching.source import Declined, Source
 
 LARGEST_FILE_BYTES = 2_000_000
+LARGEST_CONFIG_BYTES = 100_000
+"""Anything larger is data."""
 
 
 class Project:
     def __init__(self, root: Path, files: Iterable[str] = ()) -> None:
         self.root = root
-        self.files = [file for file in files if (root / file).stat().st_size <= LARGEST_FILE_BYTES]
+        # A file that the script wrote and then read existed only in the run's scratch.
+        self.files = [
+            file for file in files if (root / file).is_file() and (root / file).stat().st_size <= _limit(file)
+        ]
         self._contents = {file: (root / file).read_bytes() for file in self.files}
         self._sources: dict[str, Source] = {}
 
@@ -45,6 +50,9 @@ class Project:
     def sources(self) -> list[Source]:
         """Every Python file of the user's that the script loaded."""
         return [self.source(file) for file in self.files if file.endswith(".py")]
+
+    def configs(self) -> list[str]:
+        return [file for file in self.files if not file.endswith(".py")]
 
     def digests(self) -> dict[str, str]:
         return {file: digest(content) for file, content in sorted(self._contents.items())}
@@ -91,6 +99,10 @@ class Project:
 
     def _encoding(self, file: str) -> str:
         return tokenize.detect_encoding(io.BytesIO(self.content(file)).readline)[0]
+
+
+def _limit(file: str) -> int:
+    return LARGEST_FILE_BYTES if file.endswith(".py") else LARGEST_CONFIG_BYTES
 
 
 def digest(content: bytes) -> str:

@@ -91,7 +91,7 @@ class Search:
         if not any(attempt.won_on_speed for attempt in self.ladder.rungs):
             until = min(until, time.monotonic() + CONFIRMATION_PAIRS * self.bench.pair_seconds([], self.ladder.kept))
         try:
-            self.confirmation.run_until_settled(until)
+            self.confirmation.run_until_settled(until, only_a_gain=True)
         except SideFailed as failure:
             self._drop(f"The patch could not be confirmed. {failure}")
 
@@ -131,7 +131,7 @@ class Search:
         if not self.ladder.passes_gate(attempt):
             return
         comparison, confirmed = self.bench.comparison([], fixes), self._confirmed()
-        comparison.run_until_settled(self.budget.end)
+        comparison.run_until_settled(self.budget.end, only_a_gain=True)
         if len(comparison.pairs) < 2:
             raise OutOfTime
         measured = attempt.measurement = comparison.measurement()

@@ -80,6 +80,11 @@ def is_settled(logs: Sequence[float]) -> bool:
     return len(logs) >= 6 or interval.high / interval.low < 1.2
 
 
+def is_hopeless(logs: Sequence[float]) -> bool:
+    """Whether more pairs are unlikely to show a gain."""
+    return len(logs) >= 6 and fmean(logs) < math.log(FLOOR)
+
+
 def standing(logs: Sequence[float]) -> tuple[float, float]:
     """The mean and its standard error, for choosing what to try next and never for a claim.
 

@@ -64,10 +64,12 @@ class Comparison:
         self.pairs.append((results[0], results[1]))
         self.seconds.append(time.monotonic() - started)
 
-    def run_until_settled(self, until: float) -> None:
+    def run_until_settled(self, until: float, only_a_gain: bool = False) -> None:
         """Take pairs for a claim, while another one fits before `until`."""
         with contextlib.suppress(OutOfTime):
             while len(self.pairs) < MOST_PAIRS and not statistics.is_settled(self.logs):
+                if only_a_gain and statistics.is_hopeless(self.logs):
+                    return
                 if len(self.pairs) >= 2 and time.monotonic() + fmean(self.seconds) > until:
                     return
                 self.add_pair()

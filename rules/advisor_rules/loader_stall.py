@@ -10,6 +10,7 @@ from advisor_rules._threads import MACHINE_SPECIFIC, set_threads
 
 SMALLEST_SHARE = 0.08
 SMALLEST_SIDE_SHARE = 0.03
+MOST_IO_WORKERS = 16
 
 
 @rule("loader-stall", "Training waits for its data")
@@ -151,10 +152,11 @@ def _knobs(evidence: Evidence, loader: Loader) -> list[tuple[int, int | None, in
         [(loader.workers, None, 4)] if loader.prefetch_factor == 2 else []
     )
     if not fetch or waits_on_io(fetch):
-        first = max(2, min(2 ** math.ceil(math.log2(needed + 1)), max(8, 2 * loader.workers)))
-        counts = [first, 2 * first] if needed > first and (loop.length or 64) > 2 * first else [first]
+        most = max(MOST_IO_WORKERS, 2 * cores, loader.workers)
+        first = max(2, min(2 ** math.ceil(math.log2(needed + 1)), max(8, 2 * loader.workers), most))
+        counts = [first, min(2 * first, most)] if needed > first and (loop.length or 64) > 2 * first else [first]
         single = [(first, 1, None)] if evidence.on_cpu and 1 < evidence.settings.threads <= first else []
-        return [*((count, None, None) for count in counts if count <= 32), *single, *prefetch]
+        return [*((count, None, None) for count in counts), *single, *prefetch]
     count = max(1, min(needed + (cores > 4), cores - 1))
     left = max(1, cores - count)
     shared = [(count, left, None)] if evidence.on_cpu and left < evidence.settings.threads else []

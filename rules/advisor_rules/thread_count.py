@@ -35,7 +35,11 @@ def thread_count(evidence: Evidence) -> Iterator[Problem]:
         title, counts, gain = "more threads than cores", [cores, 1], 0.5
     elif threads > 1 and computes and each < TINY_OPERATOR_MICROSECONDS:
         title, counts, gain = "threads for operations too small to share", [1, threads // 2], 0.03
-    elif calls and threads < cores and each > LARGE_OPERATOR_MICROSECONDS:
+    elif (
+        calls
+        and threads + sum(loader.workers for loader in evidence.survey.loaders) < cores
+        and each > LARGE_OPERATOR_MICROSECONDS
+    ):
         title, counts, gain = "fewer threads than it could use", [cores, cores // 2], 0.3
     else:
         return

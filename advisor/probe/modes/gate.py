@@ -128,7 +128,7 @@ class Gate(Stepper):
     def _note_gradients(self, parameters: list[Any], scale: Any) -> None:
         for parameter in parameters:
             if parameter.grad is not None:
-                self.gradients[id(parameter)] = _sketch(parameter.grad / scale)
+                self.gradients[id(parameter)] = _sketch(parameter.grad, float(scale))
 
     def proceed(self, current: Pass) -> bool:
         if self.idle_steps:
@@ -158,8 +158,8 @@ class Gate(Stepper):
     def _undo_update(self, parameter: Any) -> dict[str, Any] | None:
         if id(parameter) not in self.anchors:
             return None
-        before = self.anchors[id(parameter)][1].to(parameter.device)
-        update = _sketch(parameter.detach() - before)
+        before = self.anchors[id(parameter)][1]
+        update = _sketch(parameter.detach().cpu() - before)
         parameter.data.copy_(before)
         return update
 
@@ -197,11 +197,11 @@ def _sample(tensor: Any, count: int) -> Any:
     return flat[:: (flat.numel() // count) | 1][: 2 * count]  # an odd stride does not stay in one column
 
 
-def _sketch(tensor: Any) -> dict[str, Any]:
-    dense = tensor.detach().to_dense()
+def _sketch(tensor: Any, scale: float = 1) -> dict[str, Any]:
+    dense = tensor.detach().to_dense().cpu()  # the model may fill the card
     dense = dense.abs() if dense.is_complex() else dense
-    values = _sample(dense, SKETCH_VALUES).double().nan_to_num(0, 0, 0).tolist()
-    return {"norm": _number(dense.double().norm()), "values": values}
+    values = (_sample(dense, SKETCH_VALUES).double() / scale).nan_to_num(0, 0, 0).tolist()
+    return {"norm": _number(dense.double().norm() / scale), "values": values}
 
 
 observe = Gate
