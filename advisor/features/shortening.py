@@ -51,7 +51,7 @@ def _stepping(plan: Plan, per_pass: int, in_all: int) -> dict[str, Any]:
     can_finish = all(loop.may_cut for loop in plan.loops.values() if loop.role in ("step", "epoch"))
     return {
         "step": plan.step,
-        "epoch": plan.epoch,
+        "carrying": [key for key, loop in plan.loops.items() if loop.role in ("step", "beside")],
         "idle_steps": plan.idle_steps,
         "library_event": library_event(plan),
         "most_steps": max(whole_epochs, (4 if can_finish else 1) * max(in_all, actual * epochs)),

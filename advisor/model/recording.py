@@ -198,7 +198,7 @@ class Backward(Record):
 
 
 class Variable(Record):
-    """A value that holds a graph from one iteration of a loop into the next."""
+    """A value that holds a graph from one step, or one iteration of a loop such as validation, into the next."""
 
     loop: Site
     name: str

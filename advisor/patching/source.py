@@ -1,10 +1,10 @@
 """One Python file of the user's, parsed, with the look-ups that fixes need."""
 
 import re
-from collections import defaultdict
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
@@ -31,9 +31,7 @@ class Source:
         self._positions = wrapper.resolve(PositionProvider)
         self._parents = wrapper.resolve(ParentNodeProvider)
         self._line_starts = [0, *(match.end() for match in NEWLINE.finditer(text)), len(text)]
-        self._nodes: dict[type, list[cst.CSTNode]] = defaultdict(list)
-        for node in self._positions:
-            self._nodes[type(node)].append(node)
+        self._by_kind: dict[type, tuple[list[Any], list[tuple[int, int]]]] = {}
 
     def span(self, node: cst.CSTNode) -> tuple[int, int]:
         """Offsets into the text, without the node's own parentheses."""
@@ -62,11 +60,16 @@ class Source:
 
     def find(self, kind: type[Node], within: cst.CSTNode | None = None) -> list[Node]:
         """Nodes of a kind in reading order, `within` itself included."""
-        found = [node for nodes in self._nodes.values() if isinstance(nodes[0], kind) for node in nodes]
-        if within is not None and within is not self.module:
-            start, end = self.span(within)
-            found = [node for node in found if start <= self.span(node)[0] and self.span(node)[1] <= end]
-        return sorted((node for node in found if isinstance(node, kind)), key=self.span)
+        if kind not in self._by_kind:
+            nodes = sorted((node for node in self._positions if isinstance(node, kind)), key=self.span)
+            self._by_kind[kind] = nodes, [self.span(node) for node in nodes]
+        nodes, spans = self._by_kind[kind]
+        if within is None or within is self.module:
+            return list(nodes)
+        start, end = self.span(within)
+        return [
+            nodes[i] for i in range(bisect_left(spans, (start,)), bisect_left(spans, (end + 1,))) if spans[i][1] <= end
+        ]
 
     def parent(self, node: cst.CSTNode) -> cst.CSTNode | None:
         return self._parents.get(node)

@@ -8,10 +8,8 @@ from advisor.patching.source import Source, Statement
 
 
 def growing(evidence: Evidence) -> list[Variable]:
-    """Within a step, a growing graph is the model's own business."""
-    loops = {loop.site for loop in evidence.plan.loops.values() if loop.role in ("step", "beside")}
     crashed = bool(evidence.survey.error)
-    return [v for v in evidence.survey.variables if v.loop in loops and (v.grows or (crashed and v.carried_into))]
+    return [each for each in evidence.survey.variables if each.grows or (crashed and each.carried_into)]
 
 
 def loop_of(evidence: Evidence, variable: Variable) -> tuple[Source, Statement]:

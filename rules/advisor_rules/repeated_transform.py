@@ -102,11 +102,15 @@ def _is_one_array(loader: Loader) -> bool:
 
 def _has_unseen_choice(evidence: Evidence) -> bool:
     """Whether another option of the script builds a dataset or a transform that was not examined."""
-    return any(
-        not evidence.ran(source.file, source.lines(call)) and _builds_data(evidence, source.qualified(call.func) or "")
-        for source in evidence.project.sources()
-        for call in source.find(cst.Call)
-    )
+    for source in evidence.project.sources():
+        for call in source.find(cst.Call):
+            scope = source.scope(call)
+            is_method = isinstance(scope, cst.FunctionDef) and isinstance(source.scope(scope), cst.ClassDef)
+            of_unused_class = is_method and not evidence.ran(source.file, source.lines(scope)[1:])
+            skipped = not of_unused_class and not evidence.ran(source.file, source.lines(call))
+            if skipped and _builds_data(evidence, source.qualified(call.func) or ""):
+                return True
+    return False
 
 
 def _builds_data(evidence: Evidence, name: str) -> bool:

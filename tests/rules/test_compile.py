@@ -33,8 +33,7 @@ SCRIPT = """
 
 def with_steps(probe, length):
     live = probe.evidence.live
-    loops = live.plan.loops | {live.plan.step: live.plan.loops[live.plan.step].model_copy(update={"length": length})}
-    plan = live.plan.model_copy(update={"loops": loops})
+    plan = live.plan.model_copy(update={"job_steps": length})
     return replace(probe, evidence=replace(probe.evidence, probed=replace(live, plan=plan)))
 
 

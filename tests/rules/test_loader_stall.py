@@ -101,3 +101,8 @@ def test_a_keyword_never_clashes_with_options_that_only_a_gpu_gets(lab):
     probe = lab.probe(script(loader=loader))
     fix = probe.fix("loader-stall")
     assert f"'num_workers': {fix.workers}, **extra}}" in probe.patched(fix).replace('"', "'")
+
+
+def test_a_call_that_also_builds_an_unsafe_loader_is_declined(lab):
+    loader = "held = Slow(); held.file = open(__file__); loader, _ = [DataLoader(each, 4) for each in (data, held)]"
+    assert "open handle" in lab.probe(script(loader=loader)).findings("loader-stall")[0].declined

@@ -1,10 +1,13 @@
+import random
+import struct
+
 import pytest
 
 SCRIPT = """
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, TensorDataset
-from torchvision import transforms as T
+from torchvision import datasets, transforms as T
 
 class Pictures(Dataset):
     def __init__(self, *transforms):
@@ -60,3 +63,20 @@ def test_one_epoch_repeats_nothing(lab):
 )
 def test_code_that_the_survey_never_reached_is_read(lab, each_epoch, reason):
     assert reason in lab.probe(script(PLAIN, each_epoch=each_epoch)).findings("repeated-transform")[0].declined
+
+
+def test_another_options_random_transform_is_not_frozen(lab):
+    other = f"{PLAIN}\nif len(data) > 1000:\n    data = Pictures(T.RandomCrop(8), T.ToTensor())"
+    assert "another dataset" in lab.probe(script(other)).findings("repeated-transform")[0].declined
+
+
+def test_a_dataset_that_is_one_array_is_transformed_at_once(lab):
+    raw, chance = lab.folder / "MNIST/raw", random.Random(0)
+    raw.mkdir(parents=True)
+    for name in ("train", "t10k"):
+        (raw / f"{name}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4I", 2051, 256, 8, 8) + chance.randbytes(256 * 64)
+        )
+        (raw / f"{name}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, 256) + b"\0\1" * 128)
+    dataset = "datasets.MNIST('.', transform=T.Compose([T.ToTensor(), T.Normalize(0.1, 0.3)]))"
+    assert "CachedImages(data)" in lab.probe(script(dataset)).proven("repeated-transform")

@@ -133,7 +133,7 @@ class Gate(Stepper):
     def proceed(self, current: Pass) -> bool:
         if self.idle_steps:
             return super().proceed(current)
-        if current.done and current.key != self.settings["epoch"]:
+        if current.done and current.key in self.settings["carrying"]:
             self.graphs.look_at_variables(current.key, self.session.compiler.loops.get(current.key))
         going_on = super().proceed(current)
         self.graphs.in_step = self.in_step

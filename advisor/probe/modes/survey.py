@@ -43,7 +43,7 @@ class Survey(Stepper):
         if self.idle_steps:
             return super().proceed(current)
         self._pause_timing()
-        if current.done and current.key != self.settings["epoch"]:
+        if current.done and current.key in self.settings["carrying"]:
             self.graphs.look_at_variables(current.key, self.session.compiler.loops.get(current.key))
         going_on = super().proceed(current)
         self._resume_timing()
