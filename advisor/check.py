@@ -28,10 +28,10 @@ def run_check(
     out: Path | None,
     budget: float,
     timeout: float,
-    select: Sequence[str],
-    ignore: Sequence[str],
-    isolation: Tier | None,
     progress: Callable[[str], None],
+    select: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    isolation: Tier | None = None,
 ) -> tuple[Report, Path]:
     started, rules, interrupted = time.monotonic(), choose(select, ignore), False
     folders.refuse_unusable(out)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
     from advisor.model.report import Report
+
+TIMEOUT = 180
 
 app = typer.Typer(
     help="Finds what slows a PyTorch script, patches it, and proves the patch.",
@@ -43,7 +43,7 @@ def check(
     command: Annotated[list[str], typer.Argument(metavar="(SCRIPT | -m MODULE) [ARGUMENTS]...", show_default=False)],
     out: Out = None,
     budget: Budget = 120,
-    timeout: Timeout = 180,
+    timeout: Timeout = TIMEOUT,
     select: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Use only these rules.")] = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Leave these rules out.")] = None,
     isolation: Tier = None,
@@ -70,8 +70,6 @@ def check(
         progress=_progress(),
     )
     _show(report, folder)
-    if report.interrupted:
-        raise typer.Exit(130)
 
 
 @app.command()
@@ -118,7 +116,7 @@ def compare(
     fail_slower: Annotated[
         float | None, typer.Option(metavar="PERCENT", min=0, help="Exit 1 if AFTER is slower by more than this.")
     ] = None,
-    timeout: Timeout = 180,
+    timeout: Timeout = TIMEOUT,
     isolation: Tier = None,
 ) -> None:
     """Time AFTER against BEFORE. It does not check that they compute the same.
@@ -154,16 +152,19 @@ def explain(rule: Annotated[str | None, typer.Argument(metavar="[RULE]", show_de
 
 
 @app.command()
-def demo(out: Out = None, budget: Budget = 60) -> None:
+def demo(out: Out = None, budget: Budget = 120) -> None:
     """Check a bundled torchvision example, which downloads nothing."""
     from advisor import folders
+    from advisor.check import run_check
     from advisor.demo import copy_example
+    from advisor.model.job import Job
 
     folders.refuse_unusable(out)
     folder = folders.create(out)
     script = copy_example(folder)
     print(f"Checking {script}, a copy of the bundled example.", file=sys.stderr)
-    check([str(script)], out=folder, budget=budget)
+    job = Job(script.name, (), cwd=folder.resolve(), root=folder.resolve())
+    _show(*run_check(job, out=folder, budget=budget, timeout=TIMEOUT, progress=_progress()))
 
 
 def _names(values: list[str] | None) -> list[str]:
@@ -177,16 +178,14 @@ def _progress() -> Callable[[str], None]:
     return lambda message: print(f"[{time.monotonic() - started:4.0f} s] {message}", file=sys.stderr, flush=True)
 
 
-def _console() -> "Console":
+def _show(report: "Report", folder: Path) -> None:
     from rich.console import Console
 
-    return Console()
-
-
-def _show(report: "Report", folder: Path) -> None:
     from advisor_reports.terminal import print_verdict
 
-    print_verdict(report, str(folder), _console())
+    print_verdict(report, str(folder), Console())
+    if report.interrupted:
+        raise typer.Exit(130)
 
 
 def main() -> None:

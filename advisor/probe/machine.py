@@ -6,14 +6,19 @@ import sys
 from typing import Any
 
 
+_library_bytes = 0
+
+
 def resident_bytes() -> int:
     """Resident memory without shared files, which come and go with the page cache."""
-    if sys.platform != "linux":
-        return peak_resident_bytes()
-    with contextlib.suppress(OSError), open("/proc/self/statm", "rb") as statm:
-        _, resident, shared = map(int, statm.read().split()[:3])
-        return (resident - shared) * mmap.PAGESIZE
-    return 0
+    resident, shared = _resident_and_shared()
+    return resident - shared or peak_resident_bytes()
+
+
+def note_libraries() -> None:
+    """A fork's resident size leaves out the library pages that its parent's imports touched."""
+    global _library_bytes
+    _library_bytes = _resident_and_shared()[1]
 
 
 def peak_resident_bytes() -> int:
@@ -21,7 +26,15 @@ def peak_resident_bytes() -> int:
         return 0
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak + max(0, _library_bytes - _resident_and_shared()[1])
+
+
+def _resident_and_shared() -> tuple[int, int]:
+    with contextlib.suppress(OSError), open("/proc/self/statm", "rb") as statm:
+        _, resident, shared = map(int, statm.read().split()[:3])
+        return resident * mmap.PAGESIZE, shared * mmap.PAGESIZE
+    return 0, 0
 
 
 def workers_private_bytes() -> int:

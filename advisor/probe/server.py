@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 
-from . import keeper, session
+from . import keeper, machine, session
 from .spec import Spec
 
 
@@ -44,6 +44,7 @@ def preload(names: list[str]) -> None:
     for name in names:
         with contextlib.suppress(Exception):  # the script then imports it itself, and sees the error
             importlib.import_module(name)
+    machine.note_libraries()
     for name in os.environ.keys() - before.keys():
         if name in ("PYTORCH_NVML_BASED_CUDA_CHECK", "TORCHINDUCTOR_CACHE_DIR"):
             del os.environ[name]
