@@ -2,7 +2,7 @@
 
 import pickle
 import sys
-from time import perf_counter, process_time
+from time import perf_counter, thread_time
 from typing import Any
 
 from .digests import digest, generator_kind, global_random_state, is_handle, reachable, state_of
@@ -48,20 +48,14 @@ def _try_fetching(loader: Any) -> dict[str, Any]:
     state, random_state = state_of(dataset), global_random_state()
     indices = sorted({position * length // MOST_SAMPLES for position in range(MOST_SAMPLES)})
     digests, samples, wall, cpu = [], [], 0.0, 0.0
-    torch = sys.modules["torch"]
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # idle threads spin, which would pass for work
-    try:
-        dataset[indices[-1]]
-        for index in indices:
-            started, cpu_started = perf_counter(), process_time()
-            samples.append(dataset[index])
-            wall, cpu = wall + perf_counter() - started, cpu + process_time() - cpu_started
-            digests.append(digest(samples[-1]))
-            if wall > MOST_SECONDS:
-                break
-    finally:
-        torch.set_num_threads(threads)
+    dataset[indices[-1]]  # the first fetch is slow
+    for index in indices:
+        started, cpu_started = perf_counter(), thread_time()  # other threads spin, which would pass for work
+        samples.append(dataset[index])
+        wall, cpu = wall + perf_counter() - started, cpu + thread_time() - cpu_started
+        digests.append(digest(samples[-1]))
+        if wall > MOST_SECONDS:
+            break
     repeats = all(digest(dataset[index]) == first for index, first in zip(indices, digests[:8], strict=False))
     return {
         "length": length,

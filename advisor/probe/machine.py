@@ -5,7 +5,6 @@ import mmap
 import sys
 from typing import Any
 
-
 _library_bytes = 0
 
 

@@ -23,7 +23,7 @@ class Operations:
             return
         note = self._note
 
-        class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc,name-defined]
+        class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
                 result = function(*args, **kwargs or {})
                 if not torch.compiler.is_compiling():

@@ -147,13 +147,15 @@ def _knobs(evidence: Evidence, loader: Loader) -> list[tuple[int, int | None, in
     loop = evidence.plan.loops.get(loader.loop or "", evidence.plan.loops[evidence.plan.step])
     fetch, cores = loader.dataset.fetch if loader.dataset else None, evidence.environment.cores or 1
     making = batch_seconds(loader, fetch) if fetch else loop.data_seconds * max(1, loader.workers)
-    needed = min(math.ceil(making / max(loop.seconds - loop.data_seconds, 1e-3)), loop.length or 64)
+    # The quickest step, because a busy machine makes the model look slow, and the workers needed few.
+    quickest = min(step.seconds - step.phases["data"] for step in evidence.plan.steady) if loader.in_step else math.inf
+    needed = min(math.ceil(making / max(min(quickest, loop.seconds - loop.data_seconds), 1e-3)), loop.length or 64)
     prefetch: list[tuple[int, int | None, int | None]] = (
         [(loader.workers, None, 4)] if loader.prefetch_factor == 2 else []
     )
     if not fetch or waits_on_io(fetch):
         most = max(MOST_IO_WORKERS, 2 * cores, loader.workers)
-        first = max(2, min(2 ** math.ceil(math.log2(needed + 1)), max(8, 2 * loader.workers), most))
+        first = max(4, min(2 ** math.ceil(math.log2(needed + 1)), max(8, 2 * loader.workers), most))
         counts = [first, min(2 * first, most)] if needed > first and (loop.length or 64) > 2 * first else [first]
         single = [(first, 1, None)] if evidence.on_cpu and 1 < evidence.settings.threads <= first else []
         return [*((count, None, None) for count in counts), *single, *prefetch]
