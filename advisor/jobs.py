@@ -20,12 +20,24 @@ def job_for(target: str, arguments: Sequence[str], is_module: bool = False, rank
 
 def _checked_script(path: Path) -> Path:
     try:
-        if path.stat().st_size > LARGEST_FILE_BYTES:
-            raise AdvisorError(f"{path} is larger than {LARGEST_FILE_BYTES // 10**6} MB. Is it a Python script?")
-        ast.parse(path.read_bytes(), str(path))
+        ast.parse(_notebook_code(path) if path.suffix == ".ipynb" else _script_code(path), str(path))
     except OSError as error:
         raise AdvisorError(f"Cannot read {path}: {error.strerror}. Give the path of a Python script.") from error
     except (SyntaxError, ValueError) as error:
         message = "".join(traceback.format_exception_only(error)).rstrip()
         raise AdvisorError(f"{path} has a syntax error:\n\n{message}\n\nMend that, then check again.") from error
     return path.resolve()
+
+
+def _script_code(path: Path) -> bytes:
+    if path.stat().st_size > LARGEST_FILE_BYTES:
+        raise AdvisorError(f"{path} is larger than {LARGEST_FILE_BYTES // 10**6} MB. Is it a Python script?")
+    return path.read_bytes()
+
+
+def _notebook_code(path: Path) -> bytes:
+    from advisor.patching.notebooks import LARGEST_NOTEBOOK_BYTES, as_script
+
+    if path.stat().st_size > LARGEST_NOTEBOOK_BYTES:
+        raise AdvisorError(f"{path} is larger than {LARGEST_NOTEBOOK_BYTES // 10**6} MB. Clear its outputs first.")
+    return as_script(path.read_bytes())
