@@ -4,18 +4,17 @@ import ast
 import itertools
 import random
 import subprocess
-from datetime import UTC, datetime
 from pathlib import Path
 
 import libcst as cst
 import pytest
 
 from advisor.model.base import AdvisorError
-from advisor.model.report import Environment, Report, Summary, Trial
 from advisor.patching import edits
 from advisor.patching.apply import apply, undo
 from advisor.patching.project import Project
 from advisor.patching.source import Declined
+from untried_report import report_with
 
 CODE = '''"""Entraînement."""
 import gc
@@ -139,21 +138,7 @@ def saved(tmp_path):
     (tmp_path / "a.py").chmod(0o750)
     project = Project(tmp_path, ["a.py", "b.py"])
     changes = [edit for file in project.files for edit in fixes_for(project.source(file))[0]]
-    trial = Trial(
-        rule="r", finding=0, title="", effect="exact", state="not measured", reason="", diff="", edits=changes
-    )
-    unknown = Summary(steps=None, step_ms=None, loader_wait_share=None, gpu_busy_share=None, peak_memory_bytes=None)
-    return Report(
-        advisor_version="0",
-        created=datetime.now(UTC),
-        seconds=0,
-        root=str(tmp_path),
-        command=["a.py"],
-        environment=Environment(),
-        summary=unknown,
-        trials=[trial],
-        source_digests=project.digests(),
-    )
+    return report_with(project, changes)
 
 
 def contents(folder):

@@ -25,9 +25,15 @@ class Site(Record):
     line: int
     call_end: tuple[int, int] | None = None
     """Line and UTF-8 column at which the running call ends, which tells calls on one line apart."""
+    cell: int | None = None
+    """In a report on a notebook: the cell, from 1, in which `line` counts. Rules see one text, without cells."""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return place(self.file, self.line, self.cell)
+
+
+def place(file: str, line: int, cell: int | None = None) -> str:
+    return f"{file}:{line}" if cell is None else f"{file}, cell {cell}, line {line}"
 
 
 class Edit(Record):

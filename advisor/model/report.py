@@ -90,6 +90,8 @@ class Finding(Record):
     file: str | None
     line: int | None
     """File and line are None only for a trace that was recorded without stacks."""
+    cell: int | None = None
+    """In a notebook: the cell, from 1 and counting Markdown cells too. `line` and `excerpt` then count within it."""
     title: str
     evidence: list[str]
     cost: Cost
@@ -189,4 +191,4 @@ class Report(Record):
     trace_file: str | None = None
     """The Chrome trace, relative to the report's folder."""
     source_digests: dict[str, str] = {}
-    """SHA-256 of each file that the proof rests on."""
+    """SHA-256 of each file that the proof rests on. For a notebook, of its code alone."""

@@ -1,6 +1,7 @@
 """Writes a report's fixes into the user's files, all or none, and takes them out again."""
 
 import base64
+import contextlib
 import json
 import os
 import shutil
@@ -12,7 +13,8 @@ from pathlib import Path
 from advisor.model.base import AdvisorError
 from advisor.model.job import with_options
 from advisor.model.report import Report, Trial
-from advisor.patching.project import Project, digest
+from advisor.patching.notebooks import Notebook, is_notebook
+from advisor.patching.project import Project, digest, proof_digest
 from advisor.patching.source import Declined
 
 UNDO_FILE = "undo.json"
@@ -43,9 +45,7 @@ def apply(report: Report, folder: Path, add: Sequence[str], drop: Sequence[str],
     except Declined as reason:
         raise AdvisorError(f"These fixes cannot be combined: {reason}. Leave one out with --without.") from reason
     if files and not dry_run:
-        record = {
-            f: {"before": base64.b64encode(project.content(f)).decode(), "after": digest(files[f])} for f in files
-        }
+        record = {file: _way_back(file, project.content(file), content) for file, content in files.items()}
         (folder / UNDO_FILE).write_text(json.dumps(record), encoding="utf-8")
         try:
             _write_all(project.root, files)
@@ -67,11 +67,8 @@ def undo(report: Report, folder: Path, dry_run: bool) -> list[str]:
     if not report.root or not (folder / UNDO_FILE).exists():
         return []
     root, record = Path(report.root), json.loads((folder / UNDO_FILE).read_bytes())
-    originals = {file: base64.b64decode(entry["before"]) for file, entry in record.items()}
-    edited = [
-        file for file in record if _digest_of(root / file) not in (record[file]["after"], digest(originals[file]))
-    ]
-    if edited:
+    originals = {file: content for file in record if (content := _restored(root / file, record[file])) is not None}
+    if edited := [file for file in record if file not in originals]:
         raise AdvisorError(
             f"{', '.join(edited)} changed after the patch was applied, and undoing would lose that work. "
             f"Nothing was written. `git apply -R {folder / 'fixes.patch'}` takes out only the recommended patch."
@@ -80,6 +77,24 @@ def undo(report: Report, folder: Path, dry_run: bool) -> list[str]:
         _write_all(root, originals)
         (folder / UNDO_FILE).unlink()
     return list(originals)
+
+
+def _way_back(file: str, before: bytes, after: bytes) -> dict[str, str]:
+    return {"before": base64.b64encode(before).decode(), "after": digest(after), "code": proof_digest(file, after)}
+
+
+def _restored(path: Path, way_back: dict[str, str]) -> bytes | None:
+    """The file without the patch, or None if that would lose later work. A notebook keeps its later outputs."""
+    if not path.is_file():
+        return None
+    before, now = base64.b64decode(way_back["before"]), path.read_bytes()
+    if digest(now) in (way_back["after"], digest(before)):
+        return before
+    if not is_notebook(path.name) or _digest_of(path) not in (way_back["code"], proof_digest(path.name, before)):
+        return None
+    notebook = Notebook(now)
+    pairs = zip(notebook.cells, Notebook(before).cells, strict=True)
+    return notebook.with_cells({cell.number: old.lines for cell, old in pairs if cell.lines != old.lines})
 
 
 def _was_tried(trial: Trial) -> bool:
@@ -111,7 +126,9 @@ def _refuse_changed_files(report: Report, folder: Path) -> None:
 
 
 def _digest_of(path: Path) -> str | None:
-    return digest(path.read_bytes()) if path.is_file() else None
+    with contextlib.suppress(AdvisorError):  # a notebook that no longer reads has changed
+        return proof_digest(path.name, path.read_bytes()) if path.is_file() else None
+    return None
 
 
 def _write_all(root: Path, files: dict[str, bytes]) -> None:

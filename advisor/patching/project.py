@@ -12,6 +12,7 @@ import libcst as cst
 from advisor.model.base import Edit
 from advisor.patching.compose import compose, drop_unused_imports, split_lines
 from advisor.patching.layout import break_long_calls
+from advisor.patching.notebooks import LARGEST_NOTEBOOK_BYTES, Notebook, as_script, is_notebook
 from advisor.patching.source import Declined, Source
 
 LARGEST_FILE_BYTES = 2_000_000
@@ -28,16 +29,19 @@ class Project:
         ]
         self._contents = {file: (root / file).read_bytes() for file in self.files}
         self._sources: dict[str, Source] = {}
+        self._notebooks: dict[str, Notebook] = {}
 
     def content(self, file: str) -> bytes:
         if file not in self._contents:
-            if (self.root / file).stat().st_size > LARGEST_FILE_BYTES:
-                raise Declined(f"{file} is larger than {LARGEST_FILE_BYTES // 10**6} MB")
+            limit = max(_limit(file), LARGEST_FILE_BYTES)
+            if (self.root / file).stat().st_size > limit:
+                raise Declined(f"{file} is larger than {limit // 10**6} MB")
             self._contents[file] = (self.root / file).read_bytes()
         return self._contents[file]
 
     def text(self, file: str) -> str:
-        return self.content(file).decode(self._encoding(file))
+        """What edits refer to. For a notebook, its code cells joined."""
+        return self._notebook(file).script if is_notebook(file) else self.content(file).decode(self._encoding(file))
 
     def source(self, file: str) -> Source:
         if file not in self._sources:
@@ -49,27 +53,20 @@ class Project:
 
     def sources(self) -> list[Source]:
         """Every Python file of the user's that the script loaded."""
-        return [self.source(file) for file in self.files if file.endswith(".py")]
+        return [self.source(file) for file in self.files if is_python(file)]
+
+    def notebooks(self) -> dict[str, Notebook]:
+        return {file: self._notebook(file) for file in self._contents if is_notebook(file)}
 
     def configs(self) -> list[str]:
-        return [file for file in self.files if not file.endswith(".py")]
+        return [file for file in self.files if not is_python(file)]
 
     def digests(self) -> dict[str, str]:
-        return {file: digest(content) for file, content in sorted(self._contents.items())}
+        return {file: proof_digest(file, content) for file, content in sorted(self._contents.items())}
 
     def patched(self, edits: Iterable[Edit]) -> dict[str, bytes]:
         """The new bytes of each file that the edits change."""
-        edits, files = list(edits), {}
-        for file in sorted({edit.file for edit in edits}):
-            text = compose(self.text(file), [edit for edit in edits if edit.file == file])
-            if file.endswith(".py"):
-                try:
-                    style = self.source(file).module
-                    text = drop_unused_imports(self.text(file), text)
-                    text = break_long_calls(self.text(file), text, style.default_indent, style.default_newline)
-                except SyntaxError as error:
-                    raise Declined(f"the patched {file} would not parse: {error.msg}") from error
-            files[file] = text.encode(self._encoding(file))
+        files = {file: self._encoded(file, text) for file, text in self._edited(edits).items()}
         return {file: content for file, content in files.items() if content != self.content(file)}
 
     def patch(self, edits: Iterable[Edit]) -> bytes:
@@ -78,31 +75,74 @@ class Project:
         return b"".join(parts)
 
     def diff(self, edits: Iterable[Edit]) -> str:
-        """The same diff, for reading."""
-        parts = (
-            _unified(file, self.text(file).encode(), new.decode(self._encoding(file)).encode())
-            for file, new in self.patched(edits).items()
-        )
-        return b"".join(parts).decode().replace("\r\n", "\n")
+        """The same changes, for reading."""
+        return "".join(self._readable(file, text) for file, text in self._edited(edits).items())
 
     def changed_lines(self, before: Iterable[Edit], after: Iterable[Edit]) -> dict[str, set[int]]:
         """The lines of the `after` version that are new, for each file that differs."""
         old, lines = self.patched(before), {}
         for file, content in self.patched(after).items():
             matcher = difflib.SequenceMatcher(
-                None, old.get(file, self.content(file)).splitlines(), content.splitlines()
+                None, _lines_run(file, old.get(file, self.content(file))), _lines_run(file, content)
             )
             spans = [(start, end) for tag, _, _, start, end in matcher.get_opcodes() if tag != "equal"]
             if spans:
                 lines[file] = {line + 1 for start, end in spans for line in range(start, end)}
         return lines
 
+    def _edited(self, edits: Iterable[Edit]) -> dict[str, str]:
+        edits, texts = list(edits), {}
+        for file in sorted({edit.file for edit in edits}):
+            if any(notebook.writes(file) for notebook in self.notebooks().values()):
+                raise Declined(f"a `%%writefile` cell of the notebook would write {file} again")
+            text = compose(self.text(file), [edit for edit in edits if edit.file == file])
+            texts[file] = self._tidied(file, text) if is_python(file) else text
+        return texts
+
+    def _tidied(self, file: str, text: str) -> str:
+        try:
+            style = self.source(file).module
+            text = drop_unused_imports(self.text(file), text)
+            return break_long_calls(self.text(file), text, style.default_indent, style.default_newline)
+        except SyntaxError as error:
+            raise Declined(f"the patched {file} would not parse: {error.msg}") from error
+
+    def _encoded(self, file: str, text: str) -> bytes:
+        if is_notebook(file):
+            return self._notebook(file).with_cells(self._notebook(file).cells_of(text))
+        return text.encode(self._encoding(file))
+
+    def _readable(self, file: str, text: str) -> str:
+        if is_notebook(file):
+            return self._notebook(file).diff(file, self._notebook(file).cells_of(text))
+        return _unified(file, self.text(file).encode(), text.encode()).decode().replace("\r\n", "\n")
+
+    def _notebook(self, file: str) -> Notebook:
+        if file not in self._notebooks:
+            self._notebooks[file] = Notebook(self.content(file))
+        return self._notebooks[file]
+
     def _encoding(self, file: str) -> str:
         return tokenize.detect_encoding(io.BytesIO(self.content(file)).readline)[0]
 
 
+def is_python(file: str) -> bool:
+    return file.endswith(".py") or is_notebook(file)
+
+
 def _limit(file: str) -> int:
-    return LARGEST_FILE_BYTES if file.endswith(".py") else LARGEST_CONFIG_BYTES
+    if is_notebook(file):
+        return LARGEST_NOTEBOOK_BYTES
+    return LARGEST_FILE_BYTES if is_python(file) else LARGEST_CONFIG_BYTES
+
+
+def _lines_run(file: str, content: bytes) -> list[bytes]:
+    return (as_script(content) if is_notebook(file) else content).splitlines()
+
+
+def proof_digest(file: str, content: bytes) -> str:
+    """Of the part of a file that a proof rests on."""
+    return digest(Notebook(content).code if is_notebook(file) else content)
 
 
 def digest(content: bytes) -> str:

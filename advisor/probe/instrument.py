@@ -10,6 +10,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
+from . import cells, kernel
 from .imports import wrap
 from .sites import Site, Sites
 
@@ -35,7 +36,7 @@ class Compiler:
 
     def compile(self, path: str) -> CodeType:
         with open(path, "rb") as file:
-            tree = ast.parse(file.read(), path)
+            tree = kernel.parse(file.read(), path) if path.endswith(cells.SUFFIX) else ast.parse(file.read(), path)
         tree = _LoopMarker(self, self.sites.user_file(path) or path).visit(tree)
         return compile(tree, path, "exec", dont_inherit=True)
 

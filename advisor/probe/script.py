@@ -9,6 +9,7 @@ import types
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
+from . import cells, kernel
 from .imports import wrap
 from .isolation import visible_path
 from .sites import PROBE_FOLDER
@@ -25,15 +26,30 @@ def prepare(spec: Spec) -> str:
     sys.stdin = sys.__stdin__ = open(0, closefd=False)  # type: ignore[misc]  # noqa: SIM115
     # Our output is a file, where the user has a terminal.
     wrap(os, "get_terminal_size")(lambda original, *_: os.terminal_size((80, 24)))
+    if spec.target.endswith(cells.SUFFIX) and not spec.is_module:
+        return _open_notebook(spec, main)
     path = _find_module(spec, main) if spec.is_module else _find_script(spec, main)
     main.__file__ = path
     return path
 
 
-def _find_script(spec: Spec, main: types.ModuleType) -> str:
-    path = visible_path(spec, spec.target) if os.path.isabs(spec.target) else os.path.join(os.getcwd(), spec.target)
+def _take_arguments(spec: Spec) -> str:
+    """Returns the path of the file that they name."""
     sys.argv = [spec.target, *spec.arguments]
     sys.orig_argv = [sys.executable, *sys.argv]
+    return visible_path(spec, spec.target) if os.path.isabs(spec.target) else os.path.join(os.getcwd(), spec.target)
+
+
+def _open_notebook(spec: Spec, main: types.ModuleType) -> str:
+    """As under Jupyter, there is no `__file__`, and imports follow the working folder."""
+    path = _take_arguments(spec)
+    _search_first("")
+    kernel.start(path, vars(main))
+    return path
+
+
+def _find_script(spec: Spec, main: types.ModuleType) -> str:
+    path = _take_arguments(spec)
     _search_first(os.path.dirname(os.path.realpath(path)))
     main.__loader__ = SourceFileLoader("__main__", path)
     return path
@@ -67,7 +83,7 @@ def describe(error: BaseException) -> str:
     for link in pending:
         link.stack[:] = [frame for frame in link.stack if not _is_hidden(frame.filename)]
         pending += filter(None, [link.__cause__, link.__context__, *(link.exceptions or [])])
-    return "".join(summary.format())
+    return kernel.by_cell("".join(summary.format()))
 
 
 def _is_hidden(filename: str) -> bool:

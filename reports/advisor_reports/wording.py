@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from advisor.model.base import Effect
+from advisor.model.base import Effect, place
 from advisor.model.profile import MemoryTrend
 from advisor.model.report import Finding, OptionalFix, Report, RuleState, Trial, TrialState
 from advisor_reports import formats
@@ -85,7 +85,7 @@ def _untried_fate(finding: Finding) -> Fate:
 
 
 def _place(finding: Finding) -> str:
-    return ":".join(str(part) for part in (finding.file, finding.line) if part is not None)
+    return place(finding.file, finding.line, finding.cell) if finding.file and finding.line else finding.file or ""
 
 
 def effect(name: Effect) -> str:
