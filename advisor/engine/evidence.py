@@ -9,9 +9,9 @@ from typing import TypeVar
 from advisor.model.base import Site
 from advisor.model.job import Job
 from advisor.model.profile import Profile
-from advisor.model.recording import Gpu, Operation, Settings, Survey
+from advisor.model.recording import Framework, Gpu, Operation, Settings, Survey
 from advisor.model.report import Cost, Environment
-from advisor.model.scouting import Plan, Scouting
+from advisor.model.scouting import TRAINER_LOOPS, Plan, Scouting
 from advisor.model.trace import GpuProfile, TraceProfile
 from advisor.patching.origins import Origins
 from advisor.patching.project import Project
@@ -95,6 +95,11 @@ class Evidence:
     def on_cpu(self) -> bool:
         return all(model.device == "cpu" for model in self.survey.models) and not self.settings.gpu
 
+    @property
+    def framework(self) -> Framework | None:
+        """What runs the model and owns choices such as its precision, if not the script itself."""
+        return next(iter(self.survey.frameworks), None) if self.probed else None
+
     @cached_property
     def origins(self) -> Origins:
         return Origins(self.project, self.survey, self.job.arguments)
@@ -103,6 +108,8 @@ class Evidence:
     def step_site(self) -> Site:
         """The loop over steps, or the place that starts it in a library."""
         stacks = [call.stack for call in self.survey.backwards] + [call.stack for call in self.survey.forwards]
+        if self.plan.step in TRAINER_LOOPS and self.survey.backwards and stacks[0]:
+            return stacks[0][0]
         fallback = next((stack[-1] for stack in stacks if stack), Site(file=self.survey.entry, line=1))
         return self.plan.loops[self.plan.step].site or fallback
 

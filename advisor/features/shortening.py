@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from advisor.model.scouting import Plan
+from advisor.model.scouting import TRAINER_EVALUATIONS, Plan
 
 SLOW_STEP_SECONDS = 0.4
 OTHER_ITERATIONS = 3
@@ -49,13 +49,16 @@ def _stepping(plan: Plan, per_pass: int, in_all: int) -> dict[str, Any]:
     # A loop that must stay whole is still worth running through, if that is quick.
     whole_epochs = 2 * (step.length or 0) if not step.may_cut and (step.length or 0) * step.seconds < 2 else 0
     can_finish = all(loop.may_cut for loop in plan.loops.values() if loop.role in ("step", "epoch"))
+    # These runs make a trainer validate where the scout never saw it do so.
+    unseen = {key: OTHER_ITERATIONS for key in TRAINER_EVALUATIONS if key not in plan.whole}
+    planned = {
+        key: limits.get(loop.role, OTHER_ITERATIONS) if loop.may_cut else None for key, loop in plan.loops.items()
+    }
     return {
         "step": plan.step,
         "carrying": [key for key, loop in plan.loops.items() if loop.role in ("step", "beside")],
         "idle_steps": plan.idle_steps,
         "library_event": library_event(plan),
         "most_steps": max(whole_epochs, (4 if can_finish else 1) * max(in_all, actual * epochs)),
-        "loops": {
-            key: limits.get(loop.role, OTHER_ITERATIONS) if loop.may_cut else None for key, loop in plan.loops.items()
-        },
+        "loops": unseen | planned,
     }

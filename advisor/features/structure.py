@@ -4,7 +4,17 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, median
 
-from advisor.model.scouting import LIBRARY_LOOP, Iteration, Loop, LoopPlan, Plan, Role, Scouting, WorkPath
+from advisor.model.scouting import (
+    LIBRARY_LOOP,
+    TRAINER_LOOPS,
+    Iteration,
+    Loop,
+    LoopPlan,
+    Plan,
+    Role,
+    Scouting,
+    WorkPath,
+)
 
 WARM_UP_STEPS = 2
 BRIEF_LOOP_SECONDS = 0.05
@@ -26,7 +36,7 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
     cycle = _cycle([iteration.work for iteration in trained])
     steady = _steady(trained, cycle)
     plans = {
-        key: _plan_loop(loop, role, steady if key == step else None, key not in whole, key in scouting.cut)
+        key: _plan_loop(loop, role, steady if key == step else None, _can_cut(key, loop, whole), key in scouting.cut)
         for key, loop in loops.items()
         if (role := _role(key, nest, epoch, scouting.paths))
     }
@@ -42,9 +52,16 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
         slows_down=_slows_down(steady),
         loops=plans,
         steady=steady,
-        epoch_seconds=_epoch_seconds(loops, plans, epoch) if regular and epoch else None,
+        epoch_seconds=_epoch_seconds(loops, _within(epoch, plans, scouting.paths), epoch)
+        if regular and epoch
+        else None,
         job_steps=_job_steps(scouting, loops[step], plans[step], plans[epoch] if epoch else None),
+        whole=sorted(whole),
     )
+
+
+def _can_cut(key: str, loop: Loop, whole: set[str]) -> bool:
+    return key not in whole and (loop.site is not None or key in TRAINER_LOOPS)
 
 
 def _step_nest(paths: list[WorkPath], kind: str, loops: dict[str, Loop], crashed: bool) -> list[str]:
@@ -100,7 +117,7 @@ def _plan_loop(
         data_seconds=fmean(iteration.phases["data"] for iteration in iterations),
         length=length,
         tells_length=all(each.told == each.length for each in loop.passes),
-        may_cut=bool(may_cut and loop.site and not brief and (was_cut or role != "inner")),
+        may_cut=bool(may_cut and not brief and (was_cut or role != "inner")),
         was_cut=was_cut,
     )
 
@@ -154,6 +171,11 @@ def _slows_down(steady: list[Iteration]) -> bool:
     ordered = [iteration.seconds for iteration in sorted(steady, key=lambda iteration: iteration.index)]
     third = len(ordered) // 3
     return third >= 3 and median(ordered[-third:]) > 1.7 * median(ordered[:third])
+
+
+def _within(epoch: str, plans: dict[str, LoopPlan], paths: list[WorkPath]) -> dict[str, LoopPlan]:
+    """Without loops that run only before or after training, such as a test."""
+    return {key: plan for key, plan in plans.items() if any({epoch, key} <= set(path.loops) for path in paths)}
 
 
 def _epoch_seconds(loops: dict[str, Loop], plans: dict[str, LoopPlan], epoch: str) -> float:

@@ -58,8 +58,39 @@ class LoaderPass(Record):
     in_order: bool | None = None
 
 
-class Loader(Record):
+class Supply(Record):
+    """How an object got its arguments: from the call at its `stack`, or through something that the call set going."""
+
+    kind: Literal["call", "hydra", "command", "file", "library"] = "call"
+    key: str = ""
+    """The node of Hydra's configuration, what each flag starts with, or the file."""
+
+
+class Built(Record):
     stack: list[Site]
+    supply: Supply = Supply()
+    by_trainer: bool = False
+    """Made by the Hugging Face Trainer. `stack` and `supply` are then those of its `TrainingArguments`."""
+
+
+class Framework(Built):
+    """A `Trainer`, `TrainingArguments`, `Accelerator` or `Fabric` that ran the model."""
+
+    name: Literal["lightning", "transformers", "accelerate", "fabric"]
+    mixed: bool
+    """Whether its precision is anything but plain fp32."""
+    clips: bool = False
+    given: dict[str, bool | int | str | None] = {}
+
+
+class HydraLayer(Record):
+    """One config of a composition, such as `data/small`, and the node that it was merged into."""
+
+    name: str
+    package: str
+
+
+class Loader(Built):
     type: str
     dataset_type: str
     built: int
@@ -82,8 +113,7 @@ class Loader(Record):
     recorded: list[LoaderPass] = []
 
 
-class Optimizer(Record):
-    stack: list[Site]
+class Optimizer(Built):
     type: str
     accepts: list[str]
     steps: int
@@ -265,6 +295,8 @@ class Observed(Outcome):
     backwards: list[Backward]
     variables: list[Variable]
     executed: dict[str, list[int]]
+    frameworks: list[Framework] = []
+    hydra: list[HydraLayer] = []
 
 
 class Survey(Observed):

@@ -7,6 +7,10 @@ from advisor.model.base import Record, Site
 LIBRARY_LOOP = "library"
 """The key of a loop in installed code, of which only the updates are seen."""
 
+TRAINER_EVALUATIONS = ("trainer|validation", "trainer|interim", "trainer|evaluation")
+TRAINER_LOOPS = ("trainer|epoch", "trainer|step", *TRAINER_EVALUATIONS)
+"""The keys of the loops of Lightning and the Hugging Face Trainer. They have no site."""
+
 
 Role = Literal["outer", "epoch", "between", "step", "beside", "inner"]
 """The first four enclose each other. `beside` loops share an epoch with the steps, and `inner` ones run within one."""
@@ -116,6 +120,8 @@ class Plan(Record):
     steady: list[Iteration]
     epoch_seconds: float | None
     job_steps: int | None
+    whole: list[str] = []
+    """Loops that the script cannot do without any iteration of."""
 
     @property
     def step_seconds(self) -> float:

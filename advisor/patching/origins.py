@@ -1,68 +1,21 @@
-"""Follows a value from the call that used it back to where it is set.
-
-A candidate counts only if its line ran and it holds the value that the run saw, so names alone decide nothing.
-"""
+"""Reads and sets the keywords of a call, wherever they are given: in code, a configuration or the command."""
 
 import ast
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import libcst as cst
 
-from advisor.model.base import Edit, Site
-from advisor.model.recording import Observed
+from advisor.model.base import Site
+from advisor.model.recording import Built, Loader, Optimizer
 from advisor.patching import configs, edits
-from advisor.patching.project import Project
-from advisor.patching.source import Declined, Source, argument, method_name, receiver
+from advisor.patching.changes import Change, Origin
+from advisor.patching.following import UNKNOWN, Follower, Place
+from advisor.patching.source import Declined, Source, argument
 
-DEEPEST = 8
-UNKNOWN = object()
-
-
-@dataclass(frozen=True)
-class Change:
-    """Edits to files, and options to change on the command line."""
-
-    edits: list[Edit] = field(default_factory=list)
-    options: dict[str, str] = field(default_factory=dict)
-
-    def __add__(self, other: "Change") -> "Change":
-        return Change([*self.edits, *(e for e in other.edits if e not in self.edits)], self.options | other.options)
+__all__ = ["Change", "Origin", "Origins", "Place"]
 
 
-@dataclass(frozen=True)
-class Origin:
-    """Where a value is set: a span of a file, or an option given on the command line."""
-
-    span: Edit | None = None
-    flag: str | None = None
-    names: tuple[str, ...] = ()
-    """The variables, attributes and keys through which it travels."""
-
-    def set_to(self, value: int | bool) -> Change:
-        if self.flag:
-            return Change(options={self.flag: str(value)})
-        assert self.span
-        text = repr(value) if self.span.file.endswith(".py") else configs.literal(value)
-        return Change([self.span.model_copy(update={"text": text})])
-
-    def through(self, name: str) -> "Origin":
-        return Origin(self.span, self.flag, (name, *self.names))
-
-
-@dataclass(frozen=True)
-class Place:
-    """An expression, with the calls that led to its function, innermost first."""
-
-    source: Source
-    node: cst.BaseExpression
-    callers: Sequence[Site] = ()
-
-
-class Origins:
-    def __init__(self, project: Project, run: Observed, arguments: Sequence[str]) -> None:
-        self.project, self.run, self.arguments = project, run, arguments
-
+class Origins(Follower):
     def keyword(self, stack: Sequence[Site], name: str, position: int | None = None) -> Place | None:
         """The expression that gave the call at `stack[0]` a keyword, directly or through `**options`."""
         source = self.project.source(stack[0].file)
@@ -92,185 +45,78 @@ class Origins:
             return Change(edits.append_item(source, literal.elements[-1], entry))
         return Change(edits.surround(source, spreads[0].value, f"{{{entry}, **", "}"))
 
-    def origin(self, place: Place, value: object, depth: int = 0) -> Origin | None:
-        """Where the expression, which had `value`, is set."""
-        source, node = place.source, place.node
-        if (written := _literal(source, node)) is not UNKNOWN:
-            start, end = source.span(node)
-            return Origin(Edit(file=source.file, start=start, end=end, text="")) if written == value else None
-        if depth > DEEPEST:
+    def is_given(self, built: Built, name: str) -> bool:
+        """Whether the script or Hydra passes the keyword at all."""
+        node = self.config_node(built)
+        return bool(self.keyword(built.stack, name)) or (node is not None and self.hydra.holds(node, name))
+
+    def origin_of(self, built: Built, name: str, value: object, position: int | None = None) -> Origin | None:
+        """Where the `value` that the object got for a keyword is set."""
+        if built.supply.kind in ("command", "file", "library"):
             return None
-        key = _last_key(source, node)
-        outside = None if isinstance(node, cst.Name) or not key else self._from_outside(source, node, key, value)
-        inside = (self.origin(earlier, value, depth + 1) for earlier in self.definitions(place))
-        found = outside or next(filter(None, inside), None)
-        return found.through(key) if found and key else found
+        if place := self.keyword(built.stack, name, position if built.supply.kind == "call" else None):
+            return self.origin(place, value)
+        node = self.config_node(built)
+        return None if node is None else self.hydra.origin_in(node, name, value)
 
-    def definitions(self, place: Place) -> Iterator[Place]:
-        """The expressions that may have given this one its value, likeliest first."""
-        source, node = place.source, place.node
-        if isinstance(node, cst.IfExp):
-            yield from (Place(source, branch, place.callers) for branch in (node.body, node.orelse))
-        elif isinstance(node, cst.Name):
-            yield from self._of_variable(place, node.value)
-        elif isinstance(node, cst.Call) and source.code(node.func) in ("int", "bool") and len(node.args) == 1:
-            yield Place(source, node.args[0].value, place.callers)
-        elif isinstance(node, cst.Attribute):
-            yield from self._of_attribute(place, node.attr.value)
-        elif key := _last_key(source, node):
-            container = node.value if isinstance(node, cst.Subscript) else receiver(cst.ensure_type(node, cst.Call))
-            yield from self._entries(Place(source, container, place.callers), key, 0)
-        elif isinstance(node, cst.Call):
-            for other, function in self._functions(source, node):
-                returned = (each.value for each in other.find(cst.Return, function) if self._ran(other, each))
-                yield from (Place(other, value) for value in returned if value)
+    def give(self, built: Built, name: str, code: str, position: int | None = None, plain: object = UNKNOWN) -> Change:
+        """Pass a keyword in the way that the object gets its others.
 
-    def _ran(self, source: Source, node: cst.CSTNode) -> bool:
-        executed = self.run.executed.get(source.file)
-        return executed is None or not set(source.lines(node)).isdisjoint(executed)
-
-    def _assigned(self, source: Source, code: str, scope: cst.CSTNode, callers: Sequence[Site]) -> Iterator[Place]:
-        for assignment in reversed(source.assignments(code, scope)):
-            in_scope = "." in code or "[" in code or source.scope(assignment) is scope
-            if assignment.value and in_scope and self._ran(source, assignment):
-                yield Place(source, assignment.value, callers)
-
-    def _of_variable(self, place: Place, name: str) -> Iterator[Place]:
-        source, scope = place.source, place.source.scope(place.node)
-        for assigned in self._assigned(source, name, scope, place.callers):
-            if source.span(assigned.node)[1] <= source.span(place.node)[0]:
-                yield assigned
-        if isinstance(scope, cst.FunctionDef) and any(
-            p.name.value == name for p in source.find(cst.Param, scope.params)
+        `plain` stands in for `code` that is no literal, where a configuration or the command holds the keyword.
+        """
+        supply, value = built.supply, _value_of(code) if plain is UNKNOWN else plain
+        if supply.kind == "library" or not built.stack:
+            raise Declined(f"`{name}` would have to be set in installed code")
+        if supply.kind in ("command", "file"):
+            if not isinstance(value, configs.Scalar):
+                where = "the command" if supply.kind == "command" else supply.key
+                raise Declined(f"`{name}` must depend on the machine, as in `{code}`, which {where} cannot say")
+            return (
+                Origin(flag=supply.key + name).set_to(value)
+                if supply.kind == "command"
+                else self._in_file(supply.key, name, value)
+            )
+        position = position if supply.kind == "call" else None
+        source = self.project.source(built.stack[0].file)
+        call, node = source.call_at(built.stack[0]), self.config_node(built)
+        if node is None or argument(call, name, position):
+            return self.set_keyword(built.stack, name, code, position)
+        if isinstance(value, configs.Scalar):
+            return self.hydra.assign(node, name, value)
+        if spreads := [arg.value for arg in call.args if arg.star == "**"]:
+            return Change(edits.surround(source, spreads[-1], "{**", f", {source.quoted(name)}: {code}}}"))
+        if supply.kind == "hydra" and not (
+            call.args and self.hydra.node_named(source.code(call.args[0].value)) == node
         ):
-            yield from self._of_parameter(place, scope, name)
-            return
-        if scope is not source.module:
-            yield from self._assigned(source, name, source.module, ())
-        module, _, original = source.imports.get(name, "").rpartition(".")
-        starred = [
-            source.code(i.module)
-            for i in source.find(cst.ImportFrom)
-            if i.module and isinstance(i.names, cst.ImportStar)
-        ]
-        for each in [module] if module else starred:
-            yield from self._of_module(each, original or name)
+            raise Declined(f"`{name}` must depend on the machine, as in `{code}`, which `{node}` cannot say")
+        return Change(edits.set_keyword(source, call, name, code))
 
-    def _of_module(self, module: str, name: str) -> Iterator[Place]:
-        path = "/" + module.lstrip(".").replace(".", "/")
-        for other in self.project.sources():
-            if f"/{other.file}".endswith((f"{path}.py", f"{path}/__init__.py")):
-                yield from self._assigned(other, name, other.module, ())
-
-    def _of_parameter(self, place: Place, function: cst.FunctionDef, name: str) -> Iterator[Place]:
-        source, names = place.source, [param.name.value for param in function.params.params]
-        position = names.index(name) - (names[0] in ("self", "cls")) if name in names else None
-        star = function.params.star_kwarg
-        for caller, call, callers in self._calls_of(place, function):
-            if star and star.name.value == name:
-                yield Place(caller, call, callers)  # `_entries` reads its keywords
-            elif given := argument(call, name, position if position is not None and position >= 0 else None):
-                yield Place(caller, given.value, callers)
-                return
-            for spread in (arg for arg in call.args if arg.star == "**"):
-                yield from self._entries(Place(caller, spread.value, callers), name, 0)
-        defaults = (param.default for param in source.find(cst.Param, function.params) if param.name.value == name)
-        yield from (Place(source, default) for default in defaults if default)
-
-    def _calls_of(self, place: Place, function: cst.FunctionDef) -> Iterator[tuple[Source, cst.Call, Sequence[Site]]]:
-        if place.callers:
-            caller = self.project.source(place.callers[0].file)
-            try:
-                yield caller, caller.call_at(place.callers[0]), place.callers[1:]
-            except Declined:
-                return
-            return
-        owner = place.source.scope(function)
-        name = owner.name.value if function.name.value == "__init__" and isinstance(owner, cst.ClassDef) else None
-        for caller in self.project.sources():
-            for call in caller.find(cst.Call):
-                called = (caller.qualified(call.func) or "").rpartition(".")[2]
-                if called == (name or function.name.value) and self._ran(caller, call):
-                    yield caller, call, ()
-
-    def _functions(self, source: Source, call: cst.Call) -> list[tuple[Source, cst.FunctionDef]]:
-        name = (source.qualified(call.func) or "").rpartition(".")[2]
-        return [(s, f) for s in self.project.sources() for f in s.find(cst.FunctionDef) if f.name.value == name]
-
-    def _of_attribute(self, place: Place, name: str) -> Iterator[Place]:
-        source = place.source
-        yield from self._assigned(source, source.code(place.node), source.module, ())
-        yield from self._of_module((source.qualified(place.node) or "").rpartition(".")[0], name)
-        for other in self.project.sources():
-            for owner in other.find(cst.ClassDef):
-                fields = list(self._assigned(other, name, owner, ()))
-                built = ((s, c) for s in self.project.sources() for c in s.find(cst.Call) if fields)
-                for user, call in built:
-                    given = argument(call, name)
-                    if given and user.code(call.func).rpartition(".")[2] == owner.name.value and self._ran(user, call):
-                        yield Place(user, given.value)
-                yield from self._assigned(other, f"self.{name}", owner, ())
-                yield from fields
-        assert isinstance(place.node, cst.Attribute)
-        yield from self._entries(Place(source, place.node.value, place.callers), name, 0)
-
-    def _entries(self, place: Place, key: str, depth: int) -> Iterator[Place]:
-        """The values given to `key` in the dictionary or namespace that an expression stands for."""
-        source, node = place.source, place.node
-        if depth > DEEPEST:
-            return
-        inner: list[Place] = []
-        if isinstance(node, cst.Dict):
-            for element in reversed(node.elements):
-                if isinstance(element, cst.DictElement) and _literal(source, element.key) == key:
-                    yield Place(source, element.value, place.callers)
-                elif isinstance(element, cst.StarredDictElement):
-                    inner.append(Place(source, element.value, place.callers))
-        elif isinstance(node, cst.IfExp):
-            return  # which branch ran cannot be told from lines
-        else:
-            if isinstance(node, cst.Call) and (given := argument(node, key)):
-                yield Place(source, given.value, place.callers)
-            for quoted in (f'"{key}"', f"'{key}'"):
-                yield from self._assigned(source, f"{source.code(node)}[{quoted}]", source.scope(node), place.callers)
-            for call in source.calls_to(".update", within=source.scope(node)):
-                if source.code(receiver(call)) == source.code(node) and self._ran(source, call):
-                    inner += [Place(source, each, place.callers) for each in (call, *(a.value for a in call.args))]
-            inner += self.definitions(place) if method_name(node) != "update" else []
-        for each in inner:
-            yield from self._entries(each, key, depth + 1)
-
-    def _from_outside(self, source: Source, node: cst.BaseExpression, key: str, value: object) -> Origin | None:
-        """The command line, an argparse default or a configuration file."""
-        if any(self._ran(source, assignment) for assignment in source.assignments(source.code(node))):
+    def config_node(self, built: Built) -> str | None:
+        """The node of Hydra's configuration that gives the keywords: by `instantiate`, `**` or a `_partial_`."""
+        if built.supply.kind == "hydra":
+            return built.supply.key
+        if not self.run.hydra or built.supply.kind != "call" or not built.stack:
             return None
-        for word in self.arguments:
-            name, _, given = word.partition("=")
-            if name.lstrip("+").rpartition(".")[2] == key and given.lower() == str(value).lower():
-                return Origin(flag=name)
-        options = [option for option in self.run.options if option.name == key and option.flags]
-        for option in options:
-            used = [flag for flag in option.flags if any(w.partition("=")[0] == flag for w in self.arguments)]
-            if option.given == str(value) and used:
-                return Origin(flag=used[0])
-        if found := self._in_configs(source, node, key, value):
-            return found
-        for option in (option for option in options if option.given is None):
-            declaring = self.project.source(option.site.file)
-            if default := argument(declaring.call_at(option.site), "default"):
-                return self.origin(Place(declaring, default.value), value, DEEPEST - 2)
-        return None
+        source = self.project.source(built.stack[0].file)
+        call = source.call_at(built.stack[0])
+        for spread in (Place(source, arg.value, built.stack[1:]) for arg in call.args if arg.star == "**"):
+            for place in (*self.definitions(spread), spread):
+                if node := self.hydra.node_named(place.source.code(place.node)):
+                    return node
+        class_name = built.type.rpartition(".")[2] if isinstance(built, Loader | Optimizer) else ""
+        is_direct = (source.qualified(call.func) or "").endswith(class_name)
+        return None if is_direct else self.hydra.partial_of(class_name)
 
-    def _in_configs(self, source: Source, node: cst.BaseExpression, key: str, value: object) -> Origin | None:
-        code = source.code(node)
-        found = [
-            (sum(part in code for part in path), span)
-            for file in self.project.configs()
-            for path, held, span in configs.settings_in(file, self.project.text(file))
-            if path[-1:] == [key] and held == value and type(held) is type(value)
-        ]
-        best = [span for score, span in found if score == max(score for score, _ in found)]
-        return Origin(best[0]) if len(best) == 1 else None
+    def _in_file(self, file: str, name: str, value: configs.Scalar) -> Change:
+        if file not in self.project.configs():
+            raise Declined("the arguments are read from a file that is not the project's")
+        text = self.project.text(file)
+        for path, _, span in configs.scalars_in(file, text):
+            if path == [name]:
+                return Origin(span).set_to(value)
+        if added := configs.addition(file, text, [name], value):
+            return Change([added])
+        raise Declined(f"`{name}` cannot be added to {file}")
 
     def _is_only_for(self, source: Source, spread: cst.Arg) -> bool:
         """Whether no other call takes the same `**options`."""
@@ -291,22 +137,8 @@ class Origins:
         return name in source.text or any(name in self.project.text(file) for file in self.project.configs())
 
 
-def _literal(source: Source, node: cst.BaseExpression) -> object:
-    if isinstance(node, cst.Integer | cst.Float | cst.SimpleString | cst.Name):
-        try:
-            return ast.literal_eval(source.code(node))
-        except ValueError:
-            pass
-    return UNKNOWN
-
-
-def _last_key(source: Source, node: cst.BaseExpression) -> str | None:
-    """The `x` of `x`, `a.x`, `a["x"]` and `a.get("x")`."""
-    if isinstance(node, cst.Name | cst.Attribute):
-        return source.code(node).rpartition(".")[2]
-    key = None
-    if isinstance(node, cst.Subscript) and isinstance(node.slice[0].slice, cst.Index):
-        key = _literal(source, node.slice[0].slice.value)
-    elif isinstance(node, cst.Call) and method_name(node) == "get" and node.args:
-        key = _literal(source, node.args[0].value)
-    return key if isinstance(key, str) else None
+def _value_of(code: str) -> object:
+    try:
+        return ast.literal_eval(code)
+    except (ValueError, SyntaxError):
+        return UNKNOWN

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .frameworks import hydra, supply
+from .frameworks.owners import Owners
 from .imports import when_imported, wrap
 from .session import Session
 from .sites import identity
@@ -33,7 +35,11 @@ class Facts:
         self._datasets_at: dict[Any, list[int]] = {}
         self.built: list[tuple[Any, Fact]] = []
         """A copy of each loader, without its workers. It also keeps ids from being used twice."""
+        self.owners = Owners(self.sites)
+        self.hydra_layers: list[dict[str, str]] = []
+        hydra.watch_layers(self.hydra_layers)
         work.before.append(self._see)
+        when_imported("safetensors.torch", lambda module: self._watch_saving(module, "save_file"))
         when_imported("torch", self._install)
         when_imported("argparse", self._watch_options)
         sys.addaudithook(self._audit)
@@ -68,19 +74,42 @@ class Facts:
         after(torch.optim.Optimizer, "__init__", self._note_optimizer)
         after(torch.optim.Optimizer, "load_state_dict", self._note_loaded_state)
 
-        @wrap(torch, "save")
-        def _(save: Any, obj: Any, *args: Any, **kwargs: Any) -> None:
-            save(obj, *args, **kwargs)
+        self._watch_saving(torch, "save")
+
+    def _watch_saving(self, module: Any, name: str) -> None:
+        @wrap(module, name)
+        def _(save: Any, *args: Any, **kwargs: Any) -> None:
+            save(*args, **kwargs)
             if len(self.checkpoints) < 8:
-                self.checkpoints.append(_layout(obj, ""))
+                self.checkpoints.append(_layout(args[0] if args else kwargs.get("obj", kwargs.get("tensors")), ""))
+
+    def _place_of(self, built: Any) -> Fact:
+        if trainer := supply.built_by_trainer(self.sites, built):
+            return self.owners.place_of(trainer.args) | {"by_trainer": True}
+        supplied = supply.supply_of(self.sites, built)
+        # A library's function, such as `create_loader`, may hand keywords on. The gate sees whether it did.
+        return {"stack": self.sites.stack(), "supply": {} if supplied["kind"] == "library" else supplied}
 
     def _note_loader(self, loader: Any) -> None:
-        stack, data = self.sites.stack(), self.work.torch.utils.data
-        datasets = self._datasets_at.setdefault(identity(stack), [])
+        original = supply.rebuilt_from(self.sites, loader)
+        fact = self.loader(original) if hasattr(original, "_index_sampler") else None
+        fact = fact or self._describe_loader(loader)
+        self.built.append((copy.copy(loader), fact))
+        self._loader_by_dataset[id(loader.dataset), id(loader._index_sampler)] = fact
+
+    def _describe_loader(self, loader: Any) -> Fact:
+        place, data = self._place_of(loader), self.work.torch.utils.data
+        # One call of a trainer's builds the loaders for both training and evaluation.
+        call = (
+            identity(self.sites.stack()),
+            place["supply"].get("key"),
+            place.get("by_trainer") and type(loader.sampler),
+        )
+        datasets = self._datasets_at.setdefault(call, [])
         if id(loader.dataset) not in datasets and len(datasets) < MOST_DATASETS_AT_A_SITE:
             datasets.append(id(loader.dataset))
         number = datasets.index(id(loader.dataset)) if id(loader.dataset) in datasets else len(datasets) - 1
-        fact = self.loaders.setdefault((identity(stack), number), {"stack": stack, "built": 0, "batches": 0})
+        fact = self.loaders.setdefault((call, number), {**place, "built": 0, "batches": 0})
         fact["built"] += 1
         fact.update(
             type=type_name(loader),
@@ -91,16 +120,15 @@ class Facts:
             prefetch_factor=loader.prefetch_factor,
             batch_size=loader.batch_size,
             default_collate=loader.collate_fn is data.default_collate,
-            has_worker_init=loader.worker_init_fn is not None,
+            has_worker_init=loader.worker_init_fn is not None and not place.get("by_trainer"),
             is_stream=isinstance(loader.dataset, data.IterableDataset),
         )
-        self.built.append((copy.copy(loader), fact))
-        self._loader_by_dataset[id(loader.dataset), id(loader._index_sampler)] = fact
+        return fact
 
     def _note_optimizer(self, optimizer: Any) -> None:
         if not any(known is optimizer for known, _ in self.optimizers):
             accepted = inspect.signature(type(optimizer).__init__).parameters
-            fact = {"stack": self.sites.stack(), "type": type_name(optimizer), "steps": 0}
+            fact = {**self._place_of(optimizer), "type": type_name(optimizer), "steps": 0}
             self.optimizers.append((optimizer, fact | {"accepts": [n for n in ("fused", "foreach") if n in accepted]}))
 
     def _note_loaded_state(self, optimizer: Any) -> None:
@@ -235,6 +263,8 @@ class Facts:
             "models": [fact | self._measure_model(model) for model, fact in self.models],
             "options": self.options,
             "configs": self.configs,
+            "frameworks": self.owners.in_use,
+            "hydra": self.hydra_layers,
             "settings": self.settings or self.forward_settings or None,
             "checkpoints": self.checkpoints,
             "sources": sorted({file for file in self.sites.files.values() if file and file.endswith(".py")}),

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from .frameworks import follow_frameworks
 from .imports import when_imported, wrap
 from .spec import Spec
 
@@ -16,6 +17,8 @@ VARIABLES = {
     "neptune": {"NEPTUNE_MODE": "debug"},
     "swanlab": {"SWANLAB_MODE": "disabled"},
 }
+HARMLESS_TRACKERS = ("tensorboard", "wandb", "comet", "mlflow", "neptune", "clearml", "swanlab")
+"""They write only files, or are switched off here. A framework's other trackers are left out of the run."""
 
 
 def switch_off_services(spec: Spec) -> None:
@@ -28,6 +31,11 @@ def switch_off_services(spec: Spec) -> None:
     when_imported("clearml", lambda clearml: clearml.Task.set_offline(True))
     when_imported("mlflow", lambda mlflow: _local_mlflow(mlflow, spec.folder))
     when_imported("huggingface_hub.hf_api", _no_uploads)
+    when_imported("transformers.trainer", _quiet_trainer)
+    when_imported("accelerate.accelerator", _quiet_accelerate)
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        when_imported(f"{package}.loggers.litlogger", _quiet_litlogger)
+    follow_frameworks(spec)
 
 
 def _force(owner: Any, name: str, **forced: Any) -> None:
@@ -62,3 +70,30 @@ def _no_uploads(api: Any) -> None:
     for name in HUB_WRITES:
         for owner in (api.HfApi, api):
             setattr(owner, name, MagicMock(name=name))
+
+
+def _quiet_trainer(module: Any) -> None:
+    for name in ("init_hf_repo", "push_to_hub", "_push_from_checkpoint"):
+        setattr(module.Trainer, name, lambda *args, **kwargs: None)
+
+    @wrap(module.CallbackHandler, "add_callback")
+    def _(add: Any, handler: Any, callback: Any) -> None:
+        kind = callback if isinstance(callback, type) else type(callback)
+        trackers = [base for base in kind.__mro__ if base.__module__.startswith("transformers.integrations")]
+        if all(base.__name__.lower().startswith(HARMLESS_TRACKERS) for base in trackers):
+            add(handler, callback)
+
+
+def _quiet_accelerate(module: Any) -> None:
+    @wrap(module.Accelerator, "init_trackers")
+    def _(start: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        named = (each for each in accelerator.log_with if isinstance(each, module.LoggerType))
+        remote = [each for each in named if not str(each).startswith(HARMLESS_TRACKERS)]
+        accelerator.log_with = [each for each in accelerator.log_with if each not in remote]
+        start(accelerator, *args, **kwargs)
+
+
+def _quiet_litlogger(module: Any) -> None:
+    from unittest.mock import MagicMock
+
+    module.LitLogger.experiment = MagicMock(name="experiment")

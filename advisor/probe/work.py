@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from .imports import when_imported, wrap
@@ -141,11 +142,22 @@ class Work:
         from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
         # Both hooks fire twice for a subclass that calls `super().step()`.
-        def before(optimizer: Any, *_: Any) -> None:
-            if self._is_ours():
-                self._update_depth += 1
-                if self._update_depth == 1:
-                    self._begin(Event("update", optimizer))
+        def before(optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if not self._is_ours():
+                return None
+            self._update_depth += 1
+            if self._update_depth > 1:
+                return None
+            if kwargs.get("closure") and _calls_its_closure_first(optimizer):
+                return args, kwargs | {"closure": partial(begin_after, kwargs["closure"], optimizer)}
+            self._begin(Event("update", optimizer))
+            return None
+
+        # Lightning's whole step is a closure, and the update begins once that has made the gradients.
+        def begin_after(closure: Any, optimizer: Any) -> Any:
+            loss = closure()
+            self._begin(Event("update", optimizer))
+            return loss
 
         def after(optimizer: Any, *_: Any) -> None:
             if self._is_ours():
@@ -155,6 +167,10 @@ class Work:
 
         register_optimizer_step_pre_hook(before)
         register_optimizer_step_post_hook(after)
+
+
+def _calls_its_closure_first(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.") and type(optimizer).__name__ != "LBFGS"
 
 
 def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:

@@ -7,6 +7,9 @@ from advisor.model.recording import Model
 from advisor.patching.source import Source
 from advisor_rules._recorded_calls import called_name
 
+WRAPPERS = ("DistributedDataParallel", "DDPStrategy", "DistributedDataParallelKwargs")
+"""Lightning's and Accelerate's take the same options as torch's."""
+
 
 def wrapped_models(evidence: Evidence) -> list[Model]:
     models = [model for model in evidence.survey.models if model.ddp and "DistributedDataParallel" in model.layers]
@@ -20,5 +23,5 @@ def wrappings(evidence: Evidence) -> list[tuple[Source, cst.Call]]:
         (source, call)
         for source in evidence.project.sources()
         for call in source.find(cst.Call)
-        if called_name(source, call) == "DistributedDataParallel" and evidence.ran(source.file, source.lines(call))
+        if called_name(source, call) in WRAPPERS and evidence.ran(source.file, source.lines(call))
     ]

@@ -63,7 +63,8 @@ def can_persist(evidence: Evidence, loader: Loader) -> bool:
         each.dataset and not each.has_worker_init and not change_after_setup(evidence, each.dataset)
         for each in built_by_the_same_call(evidence, loader)
     )
-    return loader.built == 1 and loader.passes > 1 and all(unchanged)
+    # The Trainer builds its loader for each evaluation, unless workers are persistent.
+    return (loader.built == 1 or loader.by_trainer) and loader.passes > 1 and all(unchanged)
 
 
 def configure(evidence: Evidence, settings: dict[int, Setting]) -> Change:
@@ -71,22 +72,34 @@ def configure(evidence: Evidence, settings: dict[int, Setting]) -> Change:
     change, done = Change(), set()
     for index, setting in settings.items():
         loader = evidence.survey.loaders[index]
-        if loader.stack[0] in done:
+        if (loader.stack[0], loader.supply) in done:
             continue
-        done.add(loader.stack[0])
+        done.add((loader.stack[0], loader.supply))
         count, code = _set_count(evidence, loader, setting.workers, settings)
         change += count
         if setting.workers and not loader.workers and loader.dataset and loader.dataset.generators:
             change += _reseed(evidence, loader, loader.dataset)
         if code and setting.persistent != loader.persistent:
             value = "False" if not setting.persistent else "True" if code.isdigit() else f"{code} > 0"
-            change += evidence.origins.set_keyword(loader.stack, "persistent_workers", value)
+            change += _give(evidence, loader, "persistent_workers", value)
         if code and setting.prefetch_factor:
             value = f"{setting.prefetch_factor}" + ("" if code.isdigit() else f" if {code} else None")
-            change += evidence.origins.set_keyword(loader.stack, "prefetch_factor", value)
-        if not setting.workers and evidence.origins.keyword(loader.stack, "prefetch_factor"):
-            change += evidence.origins.set_keyword(loader.stack, "prefetch_factor", "None")
+            change += _give(evidence, loader, "prefetch_factor", value)
+        if not setting.workers and evidence.origins.is_given(loader, _keyword(loader, "prefetch_factor")[0]):
+            change += _give(evidence, loader, "prefetch_factor", "None")
     return change
+
+
+def _keyword(loader: Loader, name: str) -> tuple[str, int | None]:
+    """A `DataLoader` argument's name and position at the call that sets the loader up."""
+    if loader.by_trainer:
+        return f"dataloader_{name}", None
+    return name, WORKERS_POSITION if name == "num_workers" and loader.supply.kind == "call" else None
+
+
+def _give(evidence: Evidence, loader: Loader, name: str, code: str) -> Change:
+    keyword, position = _keyword(loader, name)
+    return evidence.origins.give(loader, keyword, code, position)
 
 
 def _refuse_unsafe(evidence: Evidence, loader: Loader, dataset: Dataset) -> None:
@@ -131,21 +144,22 @@ def _set_count(
         and not all(_survives_spawn(evidence, each) for each in built_by_the_same_call(evidence, loader))
     ):
         return _only_with_fork(evidence, loader, source, call, count)
-    place = evidence.origins.keyword(loader.stack, "num_workers", WORKERS_POSITION)
+    place = evidence.origins.keyword(loader.stack, *_keyword(loader, "num_workers"))
     origin = _origin(evidence, loader)
     if count == loader.workers or (origin and _may_move(evidence, origin, count, settings)):
         visible = place and place.source is source and source.scope(place.node) is source.scope(call)
         code = edits.operand(source, place.node) if place and visible else None
-        is_literal = place and visible and isinstance(place.node, cst.Integer)
+        is_configured = loader.supply.kind != "call" or evidence.origins.config_node(loader) is not None
+        is_literal = (visible and isinstance(place.node, cst.Integer)) if place else is_configured
         return origin.set_to(count) if origin and count != loader.workers else Change(), str(
             count
         ) if is_literal else code
-    return evidence.origins.set_keyword(loader.stack, "num_workers", str(count), WORKERS_POSITION), str(count)
+    return _give(evidence, loader, "num_workers", str(count)), str(count)
 
 
 def _origin(evidence: Evidence, loader: Loader) -> Origin | None:
-    place = evidence.origins.keyword(loader.stack, "num_workers", WORKERS_POSITION) if loader.stack else None
-    return evidence.origins.origin(place, loader.workers) if place else None
+    name, position = _keyword(loader, "num_workers")
+    return evidence.origins.origin_of(loader, name, loader.workers, position) if loader.stack else None
 
 
 def _may_move(evidence: Evidence, origin: Origin, count: int, settings: dict[int, Setting]) -> bool:
@@ -200,19 +214,23 @@ def _only_with_fork(
 ) -> tuple[Change, str]:
     if evidence.settings.start_method != "fork":
         raise Declined("workers here import the script afresh, so it needs a main guard and a dataset that pickles")
+    if loader.supply.kind == "command":  # it is for this machine
+        return _give(evidence, loader, "num_workers", str(count)), str(count)
     module, imports = edits.reference(source, "multiprocessing")
     name = source.unused_name("loader_workers")
     code = (
         "# Where workers are not forked, they need a main guard and a dataset that pickles.\n"
         f"{name} = {count} if {module}.get_all_start_methods()[0] == {source.quoted('fork')} else 0"
     )
-    keyword = evidence.origins.set_keyword(loader.stack, "num_workers", name, WORKERS_POSITION)
+    keyword = _give(evidence, loader, "num_workers", name)
     return Change([*imports, *edits.after_imports(source, code)]) + keyword, name
 
 
 def _reseed(evidence: Evidence, loader: Loader, dataset: Dataset) -> Change:
     """Each worker gets a copy of the dataset's generators, and would repeat the others' draws."""
     source = evidence.source(loader.stack[0])
+    if loader.by_trainer:
+        raise Declined("the dataset holds a random generator, and the Trainer's workers would each repeat its draws")
     if loader.has_worker_init:
         raise Declined("the dataset holds a random generator, and the loader has a `worker_init_fn` of its own")
     info, imports = edits.reference(source, "torch.utils.data.get_worker_info")
@@ -235,4 +253,4 @@ def _reseed(evidence: Evidence, loader: Loader, dataset: Dataset) -> Change:
     )
     first = next(each for each in evidence.survey.loaders if each.stack and each.stack[0].file == source.file)
     definition = edits.define_before(source, source.call_at(first.stack[0]), function)
-    return Change([*imports, *definition]) + evidence.origins.set_keyword(loader.stack, "worker_init_fn", name)
+    return Change([*imports, *definition]) + _give(evidence, loader, "worker_init_fn", name)

@@ -7,6 +7,7 @@ from advisor.engine import Cost, Declined, Evidence, Fix, NotApplicable, NotMeas
 from advisor.model.device import HalfRun, HalfType, ModelCall
 from advisor_rules import _gpu
 from advisor_rules._autocast import Autocast
+from advisor_rules._mixed_setting import switch_on
 from advisor_rules._scaler import scale_gradients
 
 SMALLEST_SHARE = 0.05
@@ -28,6 +29,7 @@ def amp(evidence: Evidence) -> Iterator[Problem]:
     - fp16 gets a `GradScaler`, which unscales before clipping and updates once after the last optimizer.
     - The probe repeats one forward pass in the half type. A module that overflows, drifts or raises stays in fp32.
       So does a final sigmoid, and an operand that meets a large mask value or an fp32 tensor made in `forward`.
+    - Lightning, the Hugging Face Trainer and Accelerate get [their own setting](frameworks.md) instead.
 
     **Not proposed** on a CPU without bf16 units, where it is many times slower. **Refused** where the script has its
     own autocast, and for fp16 where gradients are read, applied by hand or differentiated again.
@@ -38,6 +40,8 @@ def amp(evidence: Evidence) -> Iterator[Problem]:
             raise NotApplicable("no model has fp32 weights")
         preview = evidence.survey.preview
         if any(model.autocast for model in models) or (preview and preview.uses_autocast):
+            return
+        if evidence.framework and evidence.framework.mixed:
             return
     found = _measured(evidence)
     if found:
@@ -91,12 +95,16 @@ def _advice(evidence: Evidence) -> str:
 def _mixed_precision(evidence: Evidence) -> Fix:
     for source in evidence.project.sources():
         for call in source.find(cst.Call):
-            if (source.qualified(call.func) or "").endswith((".autocast", ".GradScaler")):
+            name = source.qualified(call.func) or ""
+            # `accelerator.autocast()` follows the framework's setting.
+            if name.endswith((".autocast", ".GradScaler")) and (name.startswith("torch.") or not evidence.framework):
                 raise Declined(f"the script has mixed precision of its own at {source.site(call)}: switch that on")
     device = "cpu" if evidence.on_cpu and not evidence.survey.preview else "cuda"
     has_bf16 = (_gpu.capability(evidence) or (8, 0)) >= (8, 0) if device == "cuda" else True
     has_cudnn_rnn = device == "cuda" and bool(_gpu.layers(evidence) & _gpu.RNNS)
     dtype: HalfType = "bfloat16" if has_bf16 and not has_cudnn_rnn else "float16"
+    if evidence.framework:
+        return switch_on(evidence, evidence.framework, device, dtype)
     calls = _calls_in_steps(evidence)
     runs = [_usable_run(call, dtype) for call in calls]
     autocast = Autocast(evidence, device, dtype)

@@ -56,6 +56,10 @@ def _site(evidence: Evidence, model: Model) -> Site:
 
 def _fix(evidence: Evidence, models: list[Model]) -> Fix:
     changes = []
+    framework = evidence.framework.name if evidence.framework else None
+    saves = any(source.calls_to(".save_state", ".save_model") for source in evidence.project.sources())
+    if framework == "transformers" or (framework == "accelerate" and saves):
+        raise Declined("the framework saves with safetensors, which depends on how weights lie in memory")
     for source in evidence.project.sources():
         if found := NEEDS_THE_LAYOUT.search(source.text):
             raise Declined(f"{source.file} uses `{found[0]}`, which depends on how weights lie in memory")

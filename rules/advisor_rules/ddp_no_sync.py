@@ -8,10 +8,19 @@ from advisor.engine import Declined, Evidence, Fix, Problem, Site, rule
 from advisor.model.recording import Model
 from advisor.patching import edits
 from advisor.patching.source import Source, Statement, receiver
+from advisor_rules import _frameworks
 from advisor_rules._ddp import wrapped_models, wrappings
 from advisor_rules._variables import changed_in, contains, names_in, number, only_part
 
 Loop = cst.For | cst.While
+SKIPS_EXCHANGES = (
+    "no_sync",
+    "backward_grad_sync",
+    "no_backward_sync",
+    ".accumulate(",
+    "toggled_optimizer",
+    "toggle_model",
+)
 
 
 @rule("ddp-no-sync", "Gradients are exchanged on micro-batches that do not step")
@@ -25,8 +34,11 @@ def ddp_no_sync(evidence: Evidence) -> Iterator[Problem]:
     clipped between updates, and where the optimizer also steps somewhere else.
     """
     models, survey = wrapped_models(evidence), evidence.survey
-    if any(word in source.text for source in evidence.project.sources() for word in ("no_sync", "backward_grad_sync")):
+    if any(word in source.text for source in evidence.project.sources() for word in SKIPS_EXCHANGES):
         return
+    by_hand = any(source.calls_to(".manual_backward") for source in evidence.project.sources())
+    if _frameworks.named(evidence, *_frameworks.LOOP_OWNERS) and not by_hand:
+        return  # the trainer skips them itself
     backwards = max((backward.calls for backward in survey.backwards), default=0)
     updates = max((optimizer.steps for optimizer in survey.optimizers), default=0)
     if not updates or backwards < 1.5 * updates:
@@ -47,6 +59,8 @@ def ddp_no_sync(evidence: Evidence) -> Iterator[Problem]:
 
 def _skip_exchanges(evidence: Evidence, models: list[Model]) -> Fix:
     survey = evidence.survey
+    if _frameworks.named(evidence, "lightning"):
+        raise Declined("Lightning owns the wrapper: use `accumulate_grad_batches`, or the optimizer's `toggle_model`")
     forwards = [each for each in survey.forwards if each.used and survey.models[each.model] in models]
     if len(models) > 1 or len(survey.backwards) > 1 or not forwards:
         raise Declined("there are several wrapped models or backward passes, and each may need its own exchange")
@@ -60,7 +74,10 @@ def _skip_exchanges(evidence: Evidence, models: list[Model]) -> Fix:
     names = [b.name for b in models[0].names if b.site.file == source.file and b.site.line in source.lines(loop)]
     if not names:
         raise Declined(f"the wrapped model has no name in the loop at {source.site(loop)}")
-    if any(_is_conditional(each, call) for each, call in wrappings(evidence)):
+    skip = f"{names[0]}.no_sync()"
+    if evidence.framework:
+        skip = _through_framework(source, backward, evidence.framework.name, names[0])
+    elif any(_is_conditional(each, call) for each, call in wrappings(evidence)):
         updates = f"{updates} or not hasattr({names[0]}, {source.quoted('no_sync')})"
     nothing, imports = edits.reference(source, "contextlib.nullcontext")
     return Fix(
@@ -68,9 +85,17 @@ def _skip_exchanges(evidence: Evidence, models: list[Model]) -> Fix:
         effect="rounding",
         edits=[
             *imports,
-            *edits.wrap_in_with(source, first, last, f"{nothing}() if {updates} else {names[0]}.no_sync()"),
+            *edits.wrap_in_with(source, first, last, f"{nothing}() if {updates} else {skip}"),
         ],
     )
+
+
+def _through_framework(source: Source, backward: Statement, framework: str, model: str) -> str:
+    """Its own form also works in one process, where the model is not wrapped."""
+    calls = [call for call in source.calls_to(".backward", within=backward) if call.args]
+    if not calls:
+        raise Declined("the backward pass does not go through the framework that wrapped the model")
+    return f"{source.code(receiver(calls[0]))}.{'no_backward_sync' if framework == 'fabric' else 'no_sync'}({model})"
 
 
 def _accumulating_loop(evidence: Evidence, stack: list[Site]) -> tuple[Source, Loop, Statement]:

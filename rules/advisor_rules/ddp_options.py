@@ -8,6 +8,7 @@ from advisor.model.base import Edit
 from advisor.model.recording import Model, Observed
 from advisor.patching import edits
 from advisor.patching.source import Source, argument
+from advisor_rules import _frameworks
 from advisor_rules._ddp import wrapped_models, wrappings
 from advisor_rules._line_costs import SMALLEST_SHARE
 
@@ -36,6 +37,8 @@ def ddp_options(evidence: Evidence) -> Iterator[Problem]:
     seconds = sum(2 * m.size_bytes / COPY_BYTES_PER_SECOND["cpu" if m.device == "cpu" else "cuda"] for m in copied)
     copy_share = min(0.3, seconds / evidence.plan.step_seconds)
     copies = copy_share >= SMALLEST_SHARE and not _replaces_gradients(evidence)
+    by_framework = bool(evidence.framework and not found)
+    copies &= not by_framework  # it has no setting for them
     facts = [
         *["It looks for unused parameters in every step, and no module has a branch that could leave one."] * searches,
         *[f"Gradients of {sum(m.size_bytes for m in copied) / 1e6:.3g} MB are copied to buckets and back."] * copies,
@@ -48,7 +51,7 @@ def ddp_options(evidence: Evidence) -> Iterator[Problem]:
             else "Gradients are copied twice in each exchange",
             evidence=facts,
             cost=Cost(),
-            fix=partial(_set_options, found, searches, copies),
+            fix=partial(_end_search, evidence) if by_framework else partial(_set_options, found, searches, copies),
             expected_gain=0.05 * searches + copy_share * copies / 2,
         )
     if evidence.settings.gpu and evidence.settings.backend == "gloo":
@@ -93,6 +96,25 @@ def _replaces_gradients(evidence: Evidence) -> bool:
         each.attr.value == "grad" and touches(source, each)
         for source in evidence.project.sources()
         for each in source.find(cst.Attribute)
+    )
+
+
+def _end_search(evidence: Evidence) -> Fix:
+    framework = evidence.framework
+    assert framework
+    strategy = str(framework.given.get("strategy"))
+    if framework.name == "transformers":
+        change = _frameworks.set_option(evidence, framework, f"ddp_{SEARCH}", False)
+    elif strategy.endswith(f"_{SEARCH}_true"):
+        change = _frameworks.set_option(evidence, framework, "strategy", strategy.removesuffix(f"_{SEARCH}_true"))
+    else:
+        raise Declined("the wrapper's options are not written at a call in the script's own files")
+    return Fix(
+        title="Stop the search for unused parameters",
+        effect="rounding",
+        edits=change.edits,
+        options=change.options,
+        took_effect=lambda run: not any(model.ddp and model.ddp[SEARCH] for model in run.models),
     )
 
 

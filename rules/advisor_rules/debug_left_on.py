@@ -6,9 +6,10 @@ import libcst as cst
 from advisor.engine import Cost, Declined, Evidence, Fix, Problem, rule
 from advisor.model.base import Edit
 from advisor.patching import edits
-from advisor.patching.origins import Place
+from advisor.patching.origins import Change, Place
 from advisor.patching.source import Source, argument
-from advisor_rules._line_costs import matters, step_share
+from advisor_rules import _frameworks
+from advisor_rules._line_costs import epoch_share_between_steps, matters, step_share
 from advisor_rules._recorded_calls import called_name
 from advisor_rules._variables import only_part
 
@@ -66,12 +67,19 @@ def _anomaly(evidence: Evidence) -> Problem | None:
 
 
 def _end_anomaly_mode(evidence: Evidence, found: list[Found]) -> Fix:
-    if not found:
+    trainer = _frameworks.named(evidence, "lightning")
+    if found:
+        change = Change(list(dict.fromkeys(edit for s, call in found for edit in _switch_off(evidence, s, call))))
+    elif trainer and trainer.given.get("detect_anomaly"):
+        change = _frameworks.set_option(evidence, trainer, "detect_anomaly", False)
+    else:
         raise Declined("it is turned on outside the script's own files")
+    if change.options:
+        raise Declined(f"it was asked for on the command line: leave out `{next(iter(change.options))}`")
     return Fix(
         title="Turn anomaly detection off",
         effect="exact",
-        edits=list(dict.fromkeys(edit for source, call in found for edit in _switch_off(evidence, source, call))),
+        edits=change.edits,
         took_effect=lambda run: not (run.settings and run.settings.anomaly),
         caveat="A NaN in the backward pass no longer raises an error that names the operator.",
     )
@@ -150,14 +158,17 @@ def _validation(evidence: Evidence) -> Problem | None:
     if not built:
         return None
     scored = _calls_that_ran(evidence, lambda source, call: called_name(source, call) == "log_prob")
-    share = step_share(evidence, ((s.file, line) for s, call in (*built, *scored) for line in s.lines(call)))
-    if not matters(evidence, share, SMALLEST_DISTRIBUTION_SHARE):
+    lines = [(source.file, line) for source, call in (*built, *scored) for line in source.lines(call)]
+    share, in_rollouts = step_share(evidence, lines), epoch_share_between_steps(evidence, lines)
+    in_steps = matters(evidence, share, SMALLEST_DISTRIBUTION_SHARE)
+    if not in_steps and in_rollouts < SMALLEST_DISTRIBUTION_SHARE:
         return None
+    spent = f"{share:.0%} of a step" if in_steps else f"{in_rollouts:.0%} of an epoch, between its steps"
     return Problem(
         site=built[0][0].site(built[0][1]),
-        title="Distributions check their arguments in every step",
-        evidence=[f"The lines that build and score them take {share:.0%} of a step."],
-        cost=evidence.cost(share, is_bound=True),
+        title=f"Distributions check their arguments {'in every step' if in_steps else 'each time they are built'}",
+        evidence=[f"The lines that build and score them take {spent}."],
+        cost=evidence.cost(share, is_bound=True) if in_steps else Cost(),
         fix=lambda: Fix(
             title="Pass `validate_args=False` to the distributions",
             effect="exact",
@@ -166,7 +177,7 @@ def _validation(evidence: Evidence) -> Problem | None:
             ],
             caveat="A NaN or a value outside the distribution's support no longer raises an error.",
         ),
-        expected_gain=share / 3,
+        expected_gain=max(share, in_rollouts) / 3,
     )
 
 

@@ -9,7 +9,7 @@ from advisor.model.recording import Loader
 from advisor.patching import edits
 from advisor.patching.origins import Change
 from advisor.patching.source import argument, method_name, receiver
-from advisor_rules import _gpu
+from advisor_rules import _frameworks, _gpu
 
 SMALLEST_SHARE = 0.01
 PIN_MEMORY_POSITION = 7
@@ -69,20 +69,27 @@ def _pin(evidence: Evidence, loaders: list[Loader]) -> Fix:
                 raise Declined(f"the script pins a buffer of its own at {source.site(call)}")
     change = Change()
     for loader in loaders:
+        if loader.by_trainer and evidence.framework:
+            change += _frameworks.set_option(evidence, evidence.framework, "dataloader_pin_memory", True)
+            continue
         source = evidence.source(loader.stack[0])
-        if not (source.qualified(source.call_at(loader.stack[0]).func) or "").endswith(".DataLoader"):
+        called = source.qualified(source.call_at(loader.stack[0]).func) or ""
+        if not called.endswith(".DataLoader") and evidence.origins.config_node(loader) is None:
             raise Declined(f"the loader at {loader.stack[0]} is not built by a call to `DataLoader`")
         uploads = _without_waiting(evidence, loader)
         given = evidence.origins.keyword(loader.stack, "pin_memory", PIN_MEMORY_POSITION)
         if given and given.source.code(given.node) != "False":
+            origin = evidence.origins.origin(given, False) if evidence.survey.hydra else None
+            if origin:
+                change += origin.set_to(True) + Change(uploads)
+                continue
             raise Declined(f"the script decides on pinning itself, with `{given.source.code(given.node)}`")
-        change += evidence.origins.set_keyword(loader.stack, "pin_memory", "True", PIN_MEMORY_POSITION) + Change(
-            uploads
-        )
+        change += evidence.origins.give(loader, "pin_memory", "True", PIN_MEMORY_POSITION) + Change(uploads)
     return Fix(
         title="Pin batches, and upload them without waiting",
         effect="exact",
         edits=change.edits,
+        options=change.options,
         took_effect=lambda run: any(loader.pin_memory for loader in run.loaders),
     )
 

@@ -3,11 +3,15 @@ from functools import partial
 
 from advisor.engine import Declined, Evidence, Fix, NotApplicable, Problem, rule
 from advisor.model.recording import Optimizer
+from advisor.patching.origins import Change
+from advisor_rules import _frameworks
 from advisor_rules._line_costs import matters
 
 SMALLEST_SHARE = 0.025
 FUSED_ON_EVERY_DEVICE = ("Adam", "AdamW", "SGD")
 """Adagrad is fused on the CPU only, so its patch would break the script on a GPU."""
+RESUMES = ("ckpt_path", "resume_from_checkpoint", "LightningCLI")
+"""With these a trainer loads the state."""
 
 
 @rule("unfused-optimizer", "The optimizer updates one tensor at a time")
@@ -16,6 +20,7 @@ def unfused_optimizer(evidence: Evidence) -> Iterator[Problem]:
     form does the whole update in one pass.
 
     **Fix.** `fused=True` for Adam, AdamW and SGD, and `foreach=True` for the others that take it. Class: `rounding`.
+    The Hugging Face Trainer gets `optim="adamw_torch_fused"`.
 
     **Refused** for sparse gradients and complex parameters, and where the script sets either keyword itself. Where
     optimizer state is loaded, it is not combined with `channels-last`: fused updates would then be silently wrong.
@@ -53,27 +58,61 @@ def _fuse(evidence: Evidence, optimizers: list[Optimizer]) -> Fix:
     resumes = any(optimizer.state_loaded for optimizer in optimizers) or _loads_optimizer_state(evidence)
     if resumes and not all(optimizer.contiguous for optimizer in optimizers):
         raise Declined("state loaded into a fused optimizer gives wrong updates for a channels-last model")
-    changes, forms = [], set()
-    for optimizer in {each.stack[0]: each for each in optimizers}.values():
+    if optimizers[0].by_trainer:
+        return _fuse_in_trainer(evidence)
+    change, forms = Change(), set()
+    for optimizer in {(each.stack[0], each.supply): each for each in optimizers}.values():
         source, form = evidence.source(optimizer.stack[0]), _better_form(optimizer) or ""
-        call = source.call_at(optimizer.stack[0])
-        if not (source.qualified(call.func) or "").startswith("torch.optim."):
+        call, is_configured = source.call_at(optimizer.stack[0]), _has_a_target(evidence, optimizer)
+        if form == "fused" and _clips_in_mixed_precision(evidence):
+            raise Declined("under mixed precision, Lightning refuses to clip the gradients of a fused optimizer")
+        if not is_configured and not (source.qualified(call.func) or "").startswith("torch.optim."):
             raise Declined(f"`{source.code(call.func)}` may build other optimizers, which do not take `{form}`")
-        if any(evidence.origins.keyword(optimizer.stack, keyword) for keyword in ("fused", "foreach")):
+        if any(evidence.origins.is_given(optimizer, keyword) for keyword in ("fused", "foreach")):
             raise Declined("the script chooses the optimizer's implementation itself")
-        changes += evidence.origins.set_keyword(optimizer.stack, form, "True").edits
+        change += evidence.origins.give(optimizer, form, "True")
         forms.add(form)
     return Fix(
         title=f"Pass {' and '.join(f'`{form}=True`' for form in sorted(forms))} to the optimizer",
         effect="rounding",
-        edits=changes,
+        edits=change.edits,
+        options=change.options,
         took_effect=lambda run: any(each.fused or each.foreach for each in run.optimizers),
         replaces=("channels-last",) if resumes and "fused" in forms else (),
     )
 
 
+def _fuse_in_trainer(evidence: Evidence) -> Fix:
+    trainer = _frameworks.named(evidence, "transformers")
+    if not trainer or trainer.given.get("optim") != "adamw_torch":
+        raise Declined("the Trainer has no fused form of this optimizer")
+    change = _frameworks.set_option(evidence, trainer, "optim", "adamw_torch_fused")
+    return Fix(
+        title="Use the Trainer's `adamw_torch_fused`",
+        effect="rounding",
+        edits=change.edits,
+        options=change.options,
+        took_effect=lambda run: any(each.fused for each in run.optimizers),
+        replaces=("channels-last",),
+    )
+
+
+def _has_a_target(evidence: Evidence, optimizer: Optimizer) -> bool:
+    """Whether a node of Hydra's names the optimizer's class, so that a keyword beside it reaches no other."""
+    node = evidence.origins.config_node(optimizer)
+    return node is not None and evidence.origins.hydra.holds(node, "_target_")
+
+
+def _clips_in_mixed_precision(evidence: Evidence) -> bool:
+    """Here, or on another machine, or once `amp` is applied."""
+    trainer = _frameworks.named(evidence, "lightning")
+    return bool(trainer and trainer.clips and ("precision" in trainer.given or not evidence.on_cpu))
+
+
 def _loads_optimizer_state(evidence: Evidence) -> bool:
     """Also in code that did not run, such as a `--resume` branch."""
+    if any(word in source.text for source in evidence.project.sources() for word in RESUMES):
+        return True
     models = {binding.name for model in evidence.survey.models for binding in model.names}
     return any(
         source.code(call.func).removesuffix(".load_state_dict").removesuffix(".module") not in models

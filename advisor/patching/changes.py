@@ -1,0 +1,37 @@
+"""A change to files and to the command line, and a place where one can be made."""
+
+from dataclasses import dataclass, field
+
+from advisor.model.base import Edit
+from advisor.patching import configs
+
+
+@dataclass(frozen=True)
+class Change:
+    """Edits to files, and options to change on the command line."""
+
+    edits: list[Edit] = field(default_factory=list)
+    options: dict[str, str] = field(default_factory=dict)
+
+    def __add__(self, other: "Change") -> "Change":
+        return Change([*self.edits, *(e for e in other.edits if e not in self.edits)], self.options | other.options)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a value is set: a span of a file, or an option given on the command line."""
+
+    span: Edit | None = None
+    flag: str | None = None
+    names: tuple[str, ...] = ()
+    """The variables, attributes and keys through which it travels."""
+
+    def set_to(self, value: configs.Scalar) -> Change:
+        if self.flag:
+            return Change(options={self.flag: str(value)})
+        assert self.span
+        text = repr(value) if self.span.file.endswith(".py") else configs.literal(value)
+        return Change([self.span.model_copy(update={"text": text})])
+
+    def through(self, name: str) -> "Origin":
+        return Origin(self.span, self.flag, (name, *self.names))

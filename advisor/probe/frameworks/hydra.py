@@ -1,0 +1,32 @@
+"""What Hydra composed the configuration from, and a guard against its sweeps."""
+
+import os
+from typing import Any, NoReturn
+
+from ..imports import when_imported, wrap
+
+
+def run_once(module: Any) -> None:
+    def refuse(*_: Any, **__: Any) -> NoReturn:  # a launcher may submit jobs to a cluster
+        raise SystemExit("Hydra's multirun starts several jobs. Check one of them: leave out --multirun.")
+
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise a crash arrives as `exit(1)`
+    module.Hydra.multirun = refuse
+
+
+def watch_layers(layers: list[dict[str, str]]) -> None:
+    """Keep `layers` as the configs of the latest composition, in the order in which they were merged."""
+
+    def install(module: Any) -> None:
+        @wrap(module.ConfigLoaderImpl, "load_configuration")
+        def _(compose: Any, *args: Any, **kwargs: Any) -> Any:
+            layers.clear()
+            return compose(*args, **kwargs)
+
+        @wrap(module.ConfigLoaderImpl, "_load_single_config")
+        def _(load: Any, loader: Any, default: Any, *args: Any, **kwargs: Any) -> Any:
+            if (default.package or "").partition(".")[0] != "hydra":
+                layers.append({"name": default.config_path, "package": default.package or ""})
+            return load(loader, default, *args, **kwargs)
+
+    when_imported("hydra._internal.config_loader_impl", install)

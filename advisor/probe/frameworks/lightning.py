@@ -1,0 +1,136 @@
+"""Lightning's loops over epochs, training batches and evaluation batches."""
+
+import math
+from typing import Any
+
+from ..imports import wrap
+from ..spec import Spec
+from .followed import EPOCH, STEP, Followed, evaluation_key, must_reach_everything
+
+PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def follow(spec: Spec, package: Any) -> None:
+    loops, fit = package.loops, _Fit(spec)
+    wrap(loops._FitLoop, "run")(fit.run)
+    wrap(loops._FitLoop, "on_advance_start")(fit.begin_epoch)
+    wrap(loops._FitLoop, "on_run_end")(fit.end)
+    wrap(loops._TrainingEpochLoop, "run")(fit.run_epoch)
+    wrap(loops._TrainingEpochLoop, "on_advance_end")(fit.end_step)
+    wrap(loops._TrainingEpochLoop, "_should_check_val_fx")(fit.should_validate)
+    for owner, step in ((loops._EvaluationLoop, "_evaluation_step"), (loops._PredictionLoop, "_predict_step")):
+        evaluation = _Evaluation(spec, fit)
+        wrap(owner, "reset")(evaluation.begin)
+        wrap(owner, step)(evaluation.step)
+        wrap(owner, "on_run_end")(evaluation.end)
+
+
+class _Fit:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.epochs: Followed | None = None
+        self.steps: Followed | None = None
+        self.validated = self.shortened = self.owes_validation = False
+
+    def run(self, run: Any, loop: Any) -> None:
+        self.epochs, self.shortened = None, False
+        try:
+            run(loop)
+        finally:
+            if self.epochs:
+                self.epochs.close()
+
+    def begin_epoch(self, begin: Any, loop: Any) -> None:
+        self.epochs = self.epochs or Followed(self.spec, EPOCH, _epochs_left(loop.trainer))
+        if not self.epochs.advance():
+            raise StopIteration  # which Lightning takes for the end of the loop
+        begin(loop)
+
+    def end(self, end: Any, loop: Any) -> None:
+        if self.epochs:
+            self.epochs.close()
+            if self.shortened or self.epochs.was_cut:
+                _save_if_never_due(loop.trainer)
+        end(loop)
+
+    def run_epoch(self, run: Any, loop: Any, *args: Any, **kwargs: Any) -> None:
+        self.validated = self.owes_validation = False
+        batches = loop.trainer.num_training_batches - loop.batch_progress.current.ready * loop.restarting
+        self.steps = Followed(self.spec, STEP, min(batches, _batches_left(loop.trainer)))
+        self.steps.advance()
+        try:
+            run(loop, *args, **kwargs)
+        finally:
+            self.steps.close()
+
+    def end_step(self, validate_if_due: Any, loop: Any, *args: Any, **kwargs: Any) -> None:
+        """The step ends first, so that validation after the last one belongs to the epoch."""
+        assert self.steps
+        if loop._is_training_done:
+            self.steps.close()
+        elif not self.steps.advance():
+            self.shortened = loop.batch_progress.is_last_batch = True
+            loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+            self.owes_validation = not self.validated and _validates_in_this_epoch(loop)
+        if not self.steps.is_open and must_reach_everything(self.spec):
+            self.owes_validation = loop.trainer.enable_validation
+        validate_if_due(loop, *args, **kwargs)
+
+    def should_validate(self, is_due: Any, *args: Any, **kwargs: Any) -> bool:
+        due = bool(self.owes_validation or is_due(*args, **kwargs))
+        self.validated |= due
+        return due
+
+
+class _Evaluation:
+    def __init__(self, spec: Spec, fit: _Fit) -> None:
+        self.spec, self.fit = spec, fit
+        self.batches: Followed | None = None
+
+    def begin(self, reset: Any, loop: Any) -> None:
+        # Several loaders run one after the other, and a cut would lose the later ones' metrics.
+        if len(loop.max_batches) == 1 and not loop.trainer.sanity_checking:
+            self.batches = Followed(self.spec, evaluation_key(self.fit.epochs, self.fit.steps), loop.max_batches[0])
+            self.batches.advance()
+        reset(loop)
+
+    def step(self, step: Any, *args: Any, **kwargs: Any) -> None:
+        step(*args, **kwargs)
+        if self.batches and not self.batches.advance() and self.batches.was_cut:
+            raise StopIteration
+
+    def end(self, end: Any, loop: Any) -> Any:
+        if self.batches:
+            self.batches.close()
+        self.batches = None
+        return end(loop)
+
+
+def _batches_left(trainer: Any) -> float:
+    if trainer.max_steps < 0:
+        return math.inf
+    batches_per_update = trainer.accumulate_grad_batches / max(1, len(trainer.optimizers))
+    return math.ceil(float(trainer.max_steps - trainer.global_step) * float(batches_per_update))
+
+
+def _epochs_left(trainer: Any) -> float:
+    by_epochs = math.inf if trainer.max_epochs < 0 else trainer.max_epochs - trainer.current_epoch
+    if trainer.max_steps < 0:
+        return by_epochs
+    return min(by_epochs, max(1, math.ceil(_batches_left(trainer) / trainer.num_training_batches)))
+
+
+def _validates_in_this_epoch(loop: Any) -> bool:
+    """Had it run whole."""
+    every = loop.trainer.val_check_batch
+    return bool(loop._should_check_val_epoch() and every and every <= loop.trainer.num_training_batches)
+
+
+def _save_if_never_due(trainer: Any) -> None:
+    """The code after `fit` may load a checkpoint that the whole run would have saved."""
+    for saver in trainer.checkpoint_callbacks:
+        if hasattr(saver, "_save_topk_checkpoint") and not (saver.best_model_path or trainer.fast_dev_run):
+            metrics = saver._monitor_candidates(trainer)
+            if saver.monitor is None or saver.monitor in metrics:
+                saver._save_topk_checkpoint(trainer, metrics)
+            saver._save_last_checkpoint(trainer, metrics)
