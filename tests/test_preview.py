@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from cuda_scripts import SMALL, script
 from harness import Lab
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a preview needs a machine without a GPU")
@@ -96,3 +97,18 @@ def test_findings_have_patches_and_no_cost(probe):
 def test_a_tuned_script_gets_no_finding(lab):
     probe = lab.probe(TUNED)
     assert {probe.state(rule) for rule in ("amp", "tf32", "pin-memory", "idle-accelerator")} == {"passed"}
+
+
+@pytest.mark.parametrize(
+    ("trip", "mended"),
+    [
+        ("x = x.cpu().clamp(-1, 1).to(device)", "x = x.clamp(-1, 1).to(device)"),
+        ("x = x.cpu().mul_(2).to(device)", None),
+        ("host = x.cpu().numpy(); y = host * 2; x = torch.from_numpy(y).to(device)", None),
+    ],
+)
+def test_a_round_trip_is_found_and_mended_only_within_one_chain(lab, trip, mended):
+    probe = lab.probe(script(SMALL, before=trip, batches=12))
+    (finding,) = probe.findings("idle-accelerator")
+    assert "to the host and back" in finding.title
+    assert mended in probe.patched(probe.fix("idle-accelerator")) if mended else finding.declined

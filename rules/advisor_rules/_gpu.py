@@ -1,6 +1,6 @@
 """What the GPU rules share. Their evidence is a live GPU, a trace of one, or a preview."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import libcst as cst
 
@@ -8,7 +8,7 @@ from advisor.engine import Declined, Evidence, Site
 from advisor.model.base import Edit
 from advisor.model.device import Preview, WouldBe
 from advisor.patching import edits
-from advisor.patching.source import Source
+from advisor.patching.source import Source, method_name
 
 CONVOLUTIONS = {f"Conv{kind}{rank}d" for kind in ("", "Transpose") for rank in (1, 2, 3)}
 RNNS = {"RNN", "LSTM", "GRU"}
@@ -69,6 +69,15 @@ def upload_sites(evidence: Evidence) -> list[Site]:
         return [upload.site for upload in preview.uploads if upload.name in ("to", "cuda")]
     moves = [op for op in evidence.survey.operations if op.name in ("to", "cuda") and op.calls_in_steps and op.inputs]
     return [op.site for op in moves if op.output and (op.inputs[0].device, op.output.device) == ("cpu", "cuda")]
+
+
+def moves_at(evidence: Evidence, sites: Sequence[Site]) -> Iterator[tuple[Source, cst.Call]]:
+    """The `.to()`, `.cuda()` and `.cpu()` calls at these sites."""
+    for site in dict.fromkeys(sites):
+        source = evidence.source(site)
+        call = next((node for node in source.expressions_at(site) if method_name(node) in ("to", "cuda", "cpu")), None)
+        if isinstance(call, cst.Call):
+            yield source, call
 
 
 def assignments_to(evidence: Evidence, *names: str) -> list[tuple[Source, cst.Assign]]:

@@ -1,12 +1,14 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import libcst as cst
 
 from advisor.engine import Cost, Declined, Evidence, Fix, NotApplicable, Problem, rule
+from advisor.model.trace import GpuProfile
 from advisor.patching import edits
 from advisor.patching.source import Source, argument, method_name, receiver
 from advisor_rules import _gpu
+from advisor_rules._round_trips import RoundTrip, round_trips, stay_on_device
 
 SMALLEST_SHARE = 0.01
 SMALLEST_MODEL = 100_000
@@ -14,44 +16,60 @@ SMALLEST_MODEL = 100_000
 CONSTANT = {f"torch.{name}" for name in ("zeros", "ones", "full", "eye", "arange")}
 RANDOM = {f"torch.{name}" for name in ("rand", "randn", "randint", "randperm")}
 
-Upload = tuple[Source, cst.Call]
+Move = tuple[Source, cst.Call]
 
 
 @rule("idle-accelerator", "Work is done on the CPU beside a GPU")
 def idle_accelerator(evidence: Evidence) -> Iterator[Problem]:
     """A model that stays on the CPU leaves the GPU unused. A tensor that is filled on the CPU and then uploaded makes
-    the script wait for the GPU in every step, although the GPU could have filled it in place.
+    the script wait for the GPU in every step, although the GPU could have filled it in place. So does
+    one that is brought to the host only to be uploaded again.
 
-    **Fix.** Have a device that is fixed to `"cpu"` prefer CUDA, or pass `device=` where the tensor is made. Class:
-    `exact` for constants, and `random-stream` where the GPU's generator takes over.
+    **Fix.** Have a device that is fixed to `"cpu"` prefer CUDA, pass `device=` where the tensor is made, or drop the
+    `.cpu()` of a round trip. Class: `exact` for constants, `rounding` for a round trip, and `random-stream` where the
+    GPU's generator takes over.
 
-    **Refused** where the script has no one place that names its device, and left alone for a tensor that is drawn
-    from the script's own generator.
+    **Refused** where the script has no one place that names its device, and for a round trip through NumPy or a
+    variable. A tensor that is drawn from the script's own generator is left alone.
     """
     if evidence.settings.gpu_available and evidence.on_cpu and not evidence.survey.preview:
         yield _unused_gpu(evidence)
         return
     gpu = None if evidence.survey.preview else evidence.gpu_profile
-    uploads = list(_built_then_uploaded(evidence))
-    if not uploads:
-        return
+    if uploads := list(_built_then_uploaded(evidence)):
+        title, fix = "Tensors are made on the CPU and uploaded in every step", partial(_make_on_device, uploads)
+        yield from _if_costly(evidence, gpu, uploads, title, fix)
+    if trips := list(round_trips(evidence)):
+        moves = [(trip.source, call) for trip in trips for call in (trip.download, trip.upload)]
+        title, fix = "Tensors go to the host and back in every step", partial(_end_round_trips, evidence, trips)
+        yield from _if_costly(evidence, gpu, moves, title, fix)
+
+
+def _if_costly(
+    evidence: Evidence, gpu: GpuProfile | None, moves: list[Move], title: str, fix: Callable[[], Fix]
+) -> Iterator[Problem]:
     cost = Cost()
     if gpu:
-        lines = {(source.file, line) for source, call in uploads for line in source.lines(call)}
+        lines = {(source.file, line) for source, call in moves for line in source.lines(call)}
         waits = [call for call in gpu.blocking_calls if call.site and (call.site.file, call.site.line) in lines]
         copies = [copy for copy in gpu.copies if copy.site and (copy.site.file, copy.site.line) in lines]
         ms = sum(wait.idle_after_ms for wait in waits) + sum(copy.device_ms for copy in copies)
         if (share := _gpu.share_of_step(evidence, ms)) < SMALLEST_SHARE:
             return
-        cost = evidence.cost(share)
-    seen = [f"{source.site(call)}: `{source.code(call)}`" for source, call in uploads[: _gpu.MOST_LISTED]]
+        cost = evidence.cost(share, is_bound=True)
+    seen = [f"{source.site(call)}: `{source.code(call)}`" for source, call in moves[: _gpu.MOST_LISTED]]
     yield Problem(
-        site=uploads[0][0].site(uploads[0][1]),
-        title="Tensors are made on the CPU and uploaded in every step",
-        evidence=seen if gpu else [*_gpu.listed("These would upload and wait:", []), *seen],
+        site=moves[0][0].site(moves[0][1]),
+        title=title,
+        evidence=seen if gpu else [*_gpu.listed("These would copy and wait:", []), *seen],
         cost=cost,
-        fix=partial(_make_on_device, uploads),
+        fix=fix,
     )
+
+
+def _end_round_trips(evidence: Evidence, trips: list[RoundTrip]) -> Fix:
+    changes = [edit for trip in trips for edit in stay_on_device(evidence, trip)]
+    return Fix(title="Keep the tensors on the device", effect="rounding", edits=changes)
 
 
 def _unused_gpu(evidence: Evidence) -> Problem:
@@ -93,11 +111,9 @@ def _prefer_cuda(evidence: Evidence) -> Fix:
     )
 
 
-def _built_then_uploaded(evidence: Evidence) -> Iterator[Upload]:
-    for site in dict.fromkeys(_gpu.upload_sites(evidence)):
-        source = evidence.source(site)
-        call = next((node for node in source.expressions_at(site) if method_name(node) in ("to", "cuda")), None)
-        if not isinstance(call, cst.Call) or not isinstance(factory := receiver(call), cst.Call):
+def _built_then_uploaded(evidence: Evidence) -> Iterator[Move]:
+    for source, call in _gpu.moves_at(evidence, _gpu.upload_sites(evidence)):
+        if not isinstance(factory := receiver(call), cst.Call):
             continue
         # With `requires_grad`, the leaf that gets the gradient would move as well.
         special = any(argument(factory, name) for name in ("generator", "device", "out", "pin_memory", "requires_grad"))
@@ -128,7 +144,7 @@ def _names_a_device(source: Source, node: cst.BaseExpression) -> bool:
     return is_attribute or isinstance(node, cst.SimpleString | cst.FormattedString)
 
 
-def _make_on_device(uploads: list[Upload]) -> Fix:
+def _make_on_device(uploads: list[Move]) -> Fix:
     changes, draws = [], False
     for source, call in uploads:
         factory = cst.ensure_type(receiver(call), cst.Call)
