@@ -1,46 +1,113 @@
-"""The CUDA rules from evidence to a patch that passes the gate. Only a GPU can run these."""
+"""The CUDA paths, live. Only a GPU can run these. With ADVISOR_RECORD set to a folder, they save their evidence."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+from cuda_scripts import PRODUCTS, RUNNING_SUM, SCRIPTS, SMALL, save_recording, script
+from harness import advisor, snapshot, write
+
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU, and this machine has none")
 
-SCRIPT = """
-    import torch
-    from torch import nn
-    from torch.utils.data import DataLoader, TensorDataset
 
-    {flag}
-    device = torch.device("cuda")
-    model = nn.Sequential({layers}).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    loader = DataLoader(TensorDataset(torch.randn(12 * {batch}, {shape})), {batch})
-    for epoch in range(3):
-        for (x,) in loader:
-            x = x.to(device)
-            optimizer.zero_grad()
-            loss = model(x).square().mean()
-            loss.backward()
-            optimizer.step()
-"""
-PRODUCTS = {"layers": "*[nn.Linear(4096, 4096) for _ in range(8)]", "batch": 4, "shape": "512, 4096"}
-CONVOLUTIONS = {"layers": "*[nn.Conv2d(64, 64, 5, padding=2) for _ in range(16)]", "batch": 16, "shape": "64, 96, 96"}
-UPLOADS = {"layers": "nn.Linear(4096, 8)", "batch": 4, "shape": "512, 4096"}
+def checked(folder, *options, **run_options):
+    result = advisor("check", "--out", folder / "out", *options, "train.py", cwd=folder / "project", **run_options)
+    assert result.returncode == 0, result.stderr
+    report = json.loads((folder / "out" / "report.json").read_text())
+    assert not [rule for rule in report["rules"] if rule["state"] == "error"]
+    return report
 
 
 @pytest.mark.parametrize(
-    ("rule", "workload", "flag"),
+    ("rule", "name"),
     [
-        ("amp", PRODUCTS, ""),
-        ("tf32", PRODUCTS, ""),
-        ("cudnn-benchmark", CONVOLUTIONS, ""),
-        ("cudnn-disabled", CONVOLUTIONS, "torch.backends.cudnn.enabled = False"),
-        ("pin-memory", UPLOADS, ""),
+        ("amp", "products"),
+        ("amp", "recurrent"),
+        ("tf32", "products"),
+        ("cudnn-benchmark", "convolutions"),
+        ("cudnn-disabled", "cudnn-off"),
+        ("pin-memory", "uploads"),
+        ("host-sync", "reads"),
+        ("idle-accelerator", "made-on-cpu"),
+        ("idle-accelerator", "round-trip"),
+        ("idle-accelerator", "unused-gpu"),
+        ("batch-size", "launch-bound"),
+        ("compile", "launch-bound"),
     ],
 )
-def test_the_patch_is_proven(lab, rule, workload, flag):
-    probe = lab.probe(SCRIPT.format(flag=flag, **workload))
-    (outcome,) = probe.diagnose(rule).outcomes
-    if outcome.state in ("not applicable", "not measured"):
-        pytest.skip(outcome.reason)
+def test_the_patch_is_proven(lab, rule, name):
+    probe = lab.probe(SCRIPTS[name])
+    if folder := os.environ.get("ADVISOR_RECORD"):
+        save_recording(probe.evidence, Path(folder, f"{name}.json.gz"))
+    assert not probe.evidence.survey.faults
+    if rule in ("amp", "tf32") and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs a GPU from Ampere on")
     probe.proven(rule)
+
+
+@pytest.mark.parametrize("tier", ["overlay", "landlock", "mirror"])
+def test_cuda_and_its_profiler_work_in_each_isolation(tmp_path, tier):
+    project = write(tmp_path / "project", SCRIPTS["products"], model_pt=b"trained for a week")
+    before = snapshot(project)
+    report = checked(tmp_path, "--budget", 0, "--isolation", tier)
+    assert snapshot(project) == before
+    assert report["summary"]["gpu_busy_share"] > 0 and report["summary"]["peak_gpu_memory_bytes"] > 10**8
+
+
+def test_work_that_is_only_queued_is_timed(lab):
+    """Nothing in these steps waits for the GPU, so the host's clock alone sees a fraction of them."""
+    queued = script(PRODUCTS, before="x = kept", setup="kept = torch.randn(16, 512, 2048, device='cuda')")
+    probe = lab.probe(queued.replace("x = x.to(device)", "").replace("512, 2048))", "1))"))
+    assert probe.summary.step_ms > 0.8 * probe.evidence.gpu_profile.kernel_ms
+
+
+def test_a_model_that_fills_the_card_is_timed_in_turn(tmp_path):
+    ballast = "ballast = torch.empty(int(0.6 * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device='cuda')"
+    write(tmp_path / "project", script(PRODUCTS, setup=ballast))
+    (trial,) = checked(tmp_path, "--budget", 40, "--select", "tf32")["trials"]
+    assert trial["measurement"]["pairs"] and trial["gate"]["passed"], trial["reason"]
+
+
+def test_without_cupti_kernel_rules_are_not_measured(lab):
+    taken = """
+import ctypes
+cupti = ctypes.CDLL(next(line.split()[-1] for line in open("/proc/self/maps") if "libcupti" in line))
+callback = ctypes.CFUNCTYPE(None)(lambda: None)
+assert not cupti.cuptiSubscribe(ctypes.byref(ctypes.c_void_p()), callback, None)  # it serves one client
+"""
+    probe = lab.probe(script(PRODUCTS, setup=taken))
+    assert probe.summary.gpu_busy_share is None
+    assert {probe.state(rule) for rule in ("amp", "tf32", "pin-memory")} == {"not measured"}
+
+
+def test_the_preview_names_the_lines_that_a_gpu_waits_at(tmp_path):
+    write(tmp_path / "project", script(SMALL, after=RUNNING_SUM, before="x = x[x[:, 0] > -9]"))
+    real = checked(tmp_path, "--budget", 0)["profile"]["trace"]["gpu"]["blocking_calls"]
+    (tmp_path / "out").rename(tmp_path / "real")
+    preview = checked(tmp_path, "--budget", 0, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    said = " ".join(line for finding in preview["findings"] for line in finding["evidence"])
+    lines = {call["site"]["line"] for call in real if call["site"]}
+    assert len(lines) == 3 and all(f"train.py:{line}" in said for line in lines)
+
+
+def test_ddp_over_nccl(tmp_path):
+    """One rank, since NCCL wants a GPU for each."""
+    group = 'torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)'
+    wrapped = "model = nn.parallel.DistributedDataParallel(Net().to(device), find_unused_parameters=True)"
+    write(tmp_path / "project", script(PRODUCTS, setup=group).replace("model = Net().to(device)", wrapped))
+    assert {"amp", "tf32"} <= {finding["rule"] for finding in checked(tmp_path, "--budget", 0)["findings"]}
+
+
+def test_a_model_is_profiled_without_a_script():
+    program = """
+import advisor, torch
+other = torch.empty(10**8, device="cuda")
+profile = advisor.profile(torch.nn.Linear(1000, 1000).cuda(), torch.ones(500, 1000, device="cuda"))
+assert 8e6 < profile.peak_gpu_memory_bytes < 5e7 and profile.trace.gpu.kernel_ms > 0, profile.peak_gpu_memory_bytes
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

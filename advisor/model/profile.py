@@ -66,3 +66,17 @@ class Profile(Record):
     memory: list[MemoryTrend] = []
     trace: TraceProfile | None = None
     """Operators, and on a GPU kernels, copies and syncs."""
+
+
+class ModelProfile(Record):
+    """A model on one example input. Memory is that of its tensors: weights, inputs and what a step adds."""
+
+    step_ms: float
+    """The median, without the profiler."""
+    step_samples_ms: list[float]
+    peak_memory_bytes: int
+    peak_gpu_memory_bytes: int | None
+    """On the fullest GPU. None if the model uses none."""
+    parameters: int
+    modules: list[ModuleTime]
+    trace: TraceProfile

@@ -1,0 +1,137 @@
+"""The Python API. Use it as `advisor.check(...)`, and not through this module."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from advisor import folders
+from advisor.check import run_check
+from advisor.jobs import job_for
+from advisor.model.base import AdvisorError
+from advisor.model.job import Tier
+from advisor.model.profile import ModelProfile
+from advisor.model.report import Report, Speedup
+from advisor.patching import apply as patching
+from advisor.patching.apply import Change
+from advisor.trace import run_trace
+
+__all__ = [
+    "AdvisorError",
+    "Change",
+    "ModelProfile",
+    "Result",
+    "analyze_trace",
+    "apply",
+    "check",
+    "load",
+    "profile",
+    "undo",
+]
+
+PathLike = str | os.PathLike[str]
+
+
+class Result(Report):
+    """A report, with the folder that holds it."""
+
+    folder: Path = Field(exclude=True)
+
+    @property
+    def speedup(self) -> Speedup | None:
+        """Of the recommended patch. None where no gain in speed was proved."""
+        return self.recommended.speedup if self.recommended and self.recommended.gain == "speed" else None
+
+    @property
+    def step_ms(self) -> float | None:
+        return self.summary.step_ms
+
+    @property
+    def peak_memory_bytes(self) -> int | None:
+        """Of the original script's process, with its loader's workers."""
+        return self.summary.peak_memory_bytes
+
+    @property
+    def peak_gpu_memory_bytes(self) -> int | None:
+        return self.summary.peak_gpu_memory_bytes
+
+
+def check(
+    script: PathLike,
+    arguments: Sequence[object] = (),
+    *,
+    module: bool = False,
+    out: PathLike | None = None,
+    budget: float = 120,
+    timeout: float = 180,
+    select: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    isolation: Tier | None = None,
+    nproc_per_node: int = 1,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Result:
+    """Probe a script, a notebook or, with `module`, a module. Try fixes for what is slow, and write a report."""
+    report, folder = run_check(
+        job_for(os.fspath(script), _words(arguments, "arguments"), module, nproc_per_node),
+        out=Path(out) if out else None,
+        budget=budget,
+        timeout=timeout,
+        select=_words(select, "select"),
+        ignore=_words(ignore, "ignore"),
+        isolation=isolation,
+        progress=progress,
+    )
+    if report.interrupted:
+        raise KeyboardInterrupt(f"What was measured so far is in {folder}.")
+    return _result(report, folder)
+
+
+def analyze_trace(*traces: PathLike, out: PathLike | None = None) -> Result:
+    """Report on what torch.profiler has written: a file, a log folder, or one file for each rank."""
+    if not traces:
+        raise AdvisorError("Give at least one trace.")
+    return _result(*run_trace([Path(trace) for trace in traces], Path(out) if out else None))
+
+
+def load(folder: PathLike | None = None) -> Result:
+    """Read a saved report. Default: the latest under `.advisor/`."""
+    path = Path(folder) if folder else folders.latest()
+    return _result(folders.load(path), path.parent if path.is_file() else path)
+
+
+def apply(
+    report: Result | PathLike | None = None,
+    *,
+    with_rules: Sequence[str] = (),
+    without_rules: Sequence[str] = (),
+    dry_run: bool = False,
+) -> Change:
+    """Write the fixes that a check proved into the project's files."""
+    result = report if isinstance(report, Result) else load(report)
+    added, dropped = _words(with_rules, "with_rules"), _words(without_rules, "without_rules")
+    return patching.apply(result, result.folder, added, dropped, dry_run)
+
+
+def undo(report: Result | PathLike | None = None, *, dry_run: bool = False) -> list[str]:
+    """Restore the files that `apply` changed, and return their names."""
+    result = report if isinstance(report, Result) else load(report)
+    return patching.undo(result, result.folder, dry_run)
+
+
+def profile(model: Any, example: Any, *, backward: bool = False, steps: int = 10) -> ModelProfile:
+    """Time a model in this process. A tuple as `example` gives its positional arguments, and a dict its keywords."""
+    from advisor.model_profiling import profile_model  # imports torch
+
+    return profile_model(model, example, backward, steps)
+
+
+def _result(report: Report, folder: Path) -> Result:
+    return Result(**dict(report), folder=folder.resolve())
+
+
+def _words(values: Sequence[object], name: str) -> list[str]:
+    if isinstance(values, str):
+        raise AdvisorError(f"`{name}` takes a list, such as {values.split()!r}, and not one string.")
+    return [str(value) for value in values]
