@@ -3,7 +3,9 @@
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,11 +15,13 @@ from advisor.engine.evidence import Evidence, Probed
 from advisor.engine.outcomes import diagnose
 from advisor.features.profile import profile_of, summary_of
 from advisor.launch.launcher import Launcher
+from advisor.launch.leader import Leader
+from advisor.launch.nodes import Followers
 from advisor.model.job import Job, Tier
 from advisor.model.report import Report, Summary
 from advisor.patching.compose import split_lines
 from advisor.patching.project import Project
-from advisor.probing import Prober, ScriptCrashed
+from advisor.probing import Prober, ScriptCrashed, setup_note
 from advisor.trials.bench import Bench, edits_of
 from advisor.trials.search import Search
 
@@ -32,13 +36,20 @@ def run_check(
     select: Sequence[str] = (),
     ignore: Sequence[str] = (),
     isolation: Tier | None = None,
+    stdin: int | None = None,
+    followers: Followers | None = None,
 ) -> tuple[Report, Path]:
+    """`stdin` is a file descriptor whose content every run gets. `followers` run their share of the ranks."""
     started, rules, interrupted = time.monotonic(), choose(select, ignore), False
     folders.refuse_unusable(out)
-    with Launcher(isolation, timeout) as launcher:
+    if followers:
+        job = replace(job, ranks=job.ranks * followers.nodes.count)
+    new_launcher = partial(Leader, followers) if followers else Launcher
+    with new_launcher(isolation, timeout, stdin=stdin, progress=progress) as launcher:
         prober, trace_file = Prober(launcher, job, progress), launcher.scratch / folders.TRACE_FILE
         evidence, summary = gather_evidence(prober, trace_file)
         survey, project = evidence.survey, evidence.project
+        launcher.require_same_files(project.digests())
 
         progress("Applying the rules")
         diagnosis = diagnose(rules, evidence)
@@ -73,7 +84,7 @@ def run_check(
         optional=optional,
         crash=crash,
         interrupted=interrupted,
-        notes=prober.notes,
+        notes=[*prober.notes, *setup_note(evidence.live.scouting, survey, trials, budget)],
         trace_file=folders.TRACE_FILE if evidence.profile.trace else None,
         source_digests=project.digests(),
     )

@@ -1,19 +1,21 @@
 """Arguments in, messages out. Each command imports what it needs, so that `--help` is instant."""
 
-import enum
+import contextlib
+import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from advisor import cli_options as options
+
 if TYPE_CHECKING:
     from advisor.model.report import Report
-
-TIMEOUT = 180
+    from advisor.settings import Settings
 
 app = typer.Typer(
     help="Finds what slows a PyTorch script, patches it, and proves the patch.",
@@ -25,56 +27,76 @@ app = typer.Typer(
 )
 
 
-class Isolation(enum.StrEnum):
-    overlay = "overlay"
-    landlock = "landlock"
-    mirror = "mirror"
-
-
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Write the report here, and nothing in the project.")]
-Budget = Annotated[float, typer.Option(metavar="S", min=0, help="Seconds to spend on trials.")]
-Timeout = Annotated[float, typer.Option(metavar="S", min=1, help="Seconds that a run may go without a step.")]
-Tier = Annotated[Isolation | None, typer.Option(help="How your files are protected. Default: the best available.")]
-Folder = Annotated[Path | None, typer.Argument(metavar="[DIR]", help="A report's folder. Default: the latest.")]
-
-
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def check(
     command: Annotated[list[str], typer.Argument(metavar="(SCRIPT | -m MODULE) [ARGUMENTS]...", show_default=False)],
-    out: Out = None,
-    budget: Budget = 120,
-    timeout: Timeout = TIMEOUT,
-    select: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Use only these rules.")] = None,
-    ignore: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Leave these rules out.")] = None,
-    isolation: Tier = None,
-    nproc_per_node: Annotated[int, typer.Option(metavar="N", min=1, help="Start N ranks with torchrun.")] = 1,
+    out: options.Out = None,
+    budget: options.Budget = None,
+    timeout: options.Timeout = None,
+    select: options.Select = None,
+    ignore: options.Ignore = None,
+    isolation: options.Tier = None,
+    fail_on: options.FailOn = None,
+    nproc_per_node: options.Ranks = None,
+    nnodes: options.NodeCount = 1,
+    node_rank: options.NodeRank = None,
+    master_addr: options.MasterAddress = None,
+    master_port: options.MasterPort = 29500,
+    rdzv_endpoint: options.Endpoint = None,
+    rdzv_id: options.JobId = "",
+    rdzv_backend: options.Backend = "",  # like the next, accepted so that a torchrun command works as it is
+    standalone: options.Standalone = False,
 ) -> None:
     """Probe a script, try fixes for what is slow, and write a report.
 
     Our options come before the script, and the script's own after it. None of your files is changed.
+    Defaults can be set in [tool.advisor] of pyproject.toml.
     """
     from advisor.check import run_check
-    from advisor.jobs import job_for
+    from advisor.guarding import guarded_rules
+    from advisor.jobs import job_for, nodes_for
+    from advisor.launch.follower import follow
+    from advisor.launch.nodes import Joined, meet
 
     is_module = command[0] == "-m"
     if command[is_module:][:1] == [] or command[is_module].startswith("-"):
         raise typer.BadParameter(f"expected a script or `-m MODULE`, and got `{command[-1 if is_module else 0]}`")
-    report, folder = run_check(
-        job_for(command[is_module], command[is_module + 1 :], is_module, nproc_per_node),
-        out=out,
+    settings = _settings(
         budget=budget,
         timeout=timeout,
-        select=_names(select),
-        ignore=_names(ignore),
-        isolation=isolation.value if isolation else None,
-        progress=_progress(),
+        select=select,
+        ignore=ignore,
+        isolation=isolation,
+        fail_on=fail_on,
+        nproc_per_node=nproc_per_node,
     )
-    _show(report, folder)
+    guarded, progress = guarded_rules(settings.fail_on), _progress()
+    job = job_for(command[is_module], command[is_module + 1 :], is_module, settings.nproc_per_node)
+    nodes = nodes_for(nnodes, node_rank, master_addr, master_port, rdzv_endpoint, rdzv_id)
+    others = meet(nodes, job, settings.isolation, settings.timeout, progress) if nodes else None
+    if isinstance(others, Joined):
+        follow(others, job, settings.isolation, settings.timeout, _piped_input(), progress)
+        print("Node 0 has the report.")
+        return
+    with others or contextlib.nullcontext():
+        report, folder = run_check(
+            job,
+            out=out,
+            budget=settings.budget,
+            timeout=settings.timeout,
+            select=settings.select,
+            ignore=settings.ignore,
+            isolation=settings.isolation,
+            progress=progress,
+            stdin=_piped_input(),
+            followers=others,
+        )
+    _show(report, folder, guarded)
 
 
 @app.command()
 def apply(
-    folder: Folder = None,
+    folder: options.Folder = None,
     add: Annotated[list[str] | None, typer.Option("--with", metavar="RULE", help="Add an opt-in fix.")] = None,
     drop: Annotated[list[str] | None, typer.Option("--without", metavar="RULE", help="Leave a fix out.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the diff, and write nothing.")] = False,
@@ -112,12 +134,12 @@ def compare(
     before: Annotated[str, typer.Argument(help="A script, a report's folder or a trace.", show_default=False)],
     after: Annotated[str, typer.Argument(help="Another of the same kind.", show_default=False)],
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
-    budget: Budget = 120,
+    budget: options.Budget = None,
     fail_slower: Annotated[
         float | None, typer.Option(metavar="PERCENT", min=0, help="Exit 1 if AFTER is slower by more than this.")
     ] = None,
-    timeout: Timeout = TIMEOUT,
-    isolation: Tier = None,
+    timeout: options.Timeout = None,
+    isolation: options.Tier = None,
 ) -> None:
     """Time AFTER against BEFORE. It does not check that they compute the same.
 
@@ -125,7 +147,10 @@ def compare(
     """
     from advisor.compare import run_compare
 
-    result = run_compare(before, after, budget, timeout, isolation.value if isolation else None, _progress())
+    settings = _settings(budget=budget, timeout=timeout, isolation=isolation)
+    result = run_compare(
+        before, after, settings.budget, settings.timeout, settings.isolation, _progress(), _piped_input()
+    )
     print(result.model_dump_json() if as_json else result.describe())
     if fail_slower is not None and result.is_slower_by(fail_slower):
         raise typer.Exit(1)
@@ -134,12 +159,33 @@ def compare(
 @app.command()
 def trace(
     traces: Annotated[list[Path], typer.Argument(metavar="TRACE...", help=".json, .json.gz or a log folder.")],
-    out: Out = None,
+    out: options.Out = None,
+    fail_on: options.FailOn = None,
 ) -> None:
     """Report on traces that torch.profiler has already written. Give several files for several ranks."""
+    from advisor.guarding import guarded_rules
     from advisor.trace import run_trace
 
-    _show(*run_trace(traces, out))
+    guarded = guarded_rules(_settings(fail_on=fail_on).fail_on)
+    _show(*run_trace(traces, out), guarded)
+
+
+@app.command()
+def render(
+    folder: options.Folder = None,
+    form: Annotated[options.Format | None, typer.Option("--format", help="Print this, and write nothing.")] = None,
+) -> None:
+    """Write a saved run's report.html and report.md again, or print it in one format. Nothing is run."""
+    from advisor import folders
+    from advisor.rendering import print_report, rewrite_pages
+
+    path = folder or folders.latest()
+    report, folder = folders.load(path), path.parent if path.is_file() else path
+    if form:
+        print_report(report, folder, form.value)
+    else:
+        rewrite_pages(report, folder)
+        print(f"Wrote {folder / 'report.html'} and {folder / 'report.md'}.")
 
 
 @app.command()
@@ -152,23 +198,36 @@ def explain(rule: Annotated[str | None, typer.Argument(metavar="[RULE]", show_de
 
 
 @app.command()
-def demo(out: Out = None, budget: Budget = 120) -> None:
+def demo(out: options.Out = None, budget: options.Budget = None) -> None:
     """Check a bundled torchvision example, which downloads nothing."""
     from advisor import folders
     from advisor.check import run_check
     from advisor.demo import copy_example
     from advisor.model.job import Job
+    from advisor.settings import Settings
 
     folders.refuse_unusable(out)
     folder = folders.create(out)
     script = copy_example(folder)
     print(f"Checking {script}, a copy of the bundled example.", file=sys.stderr)
     job = Job(script.name, (), cwd=folder.resolve(), root=folder.resolve())
-    _show(*run_check(job, out=folder, budget=budget, timeout=TIMEOUT, progress=_progress()))
+    settings = Settings() if budget is None else Settings(budget=budget)
+    _show(*run_check(job, out=folder, budget=settings.budget, timeout=settings.timeout, progress=_progress()))
 
 
 def _names(values: list[str] | None) -> list[str]:
     return [name.strip() for value in values or [] for name in value.split(",") if name.strip()]
+
+
+def _settings(isolation: options.Isolation | None = None, **given: Any) -> "Settings":
+    from advisor.settings import settings_for
+
+    lists = {key: _names(value) if value else None for key, value in given.items() if isinstance(value, list)}
+    return settings_for(Path.cwd(), isolation=isolation and isolation.value, **given | lists)
+
+
+def _piped_input() -> int | None:
+    return None if sys.stdin is None or os.isatty(0) else 0
 
 
 def _progress() -> Callable[[str], None]:
@@ -178,14 +237,16 @@ def _progress() -> Callable[[str], None]:
     return lambda message: print(f"[{time.monotonic() - started:4.0f} s] {message}", file=sys.stderr, flush=True)
 
 
-def _show(report: "Report", folder: Path) -> None:
-    from rich.console import Console
+def _show(report: "Report", folder: Path, guarded: Set[str] = frozenset()) -> None:
+    from advisor.guarding import FAILED, offences
+    from advisor.rendering import print_report
 
-    from advisor_reports.terminal import print_verdict
-
-    print_verdict(report, str(folder), Console())
+    print_report(report, folder, "terminal")
     if report.interrupted:
         raise typer.Exit(130)
+    if rules := offences(report, guarded):
+        print(f"advisor: failing because of findings by {', '.join(rules)} (--fail-on).", file=sys.stderr)
+        raise typer.Exit(FAILED)
 
 
 def main() -> None:

@@ -29,7 +29,13 @@ PROCESS_LUCK = 0.11
 
 
 def run_compare(
-    before: str, after: str, budget: float, timeout: float, isolation: Tier | None, progress: Callable[[str], None]
+    before: str,
+    after: str,
+    budget: float,
+    timeout: float,
+    isolation: Tier | None,
+    progress: Callable[[str], None],
+    stdin: int | None = None,
 ) -> Compared:
     saved = [_is_saved(Path(text)) for text in (before, after)]
     if saved[0] != saved[1]:
@@ -37,7 +43,7 @@ def run_compare(
     if all(saved):
         return _compare_saved(Path(before), Path(after))
     jobs, allowed = [_job(before), _job(after)], Budget(budget)
-    with Launcher(isolation, timeout) as launcher:
+    with Launcher(isolation, timeout, stdin=stdin, progress=progress) as launcher:
         comparison = set_up(launcher, jobs, progress)
         progress("Timing them against each other")
         if allowed.left < budget / 2:  # finding the steps took long
@@ -58,6 +64,7 @@ def run_compare(
 
 def set_up(launcher: Launcher, jobs: list[Job], progress: Callable[[str], None]) -> Comparison:
     scouted: list[tuple[Scouting, Plan]] = []
+    as_run: list[Job] = []
     for job in jobs:
         launcher.start_forking(False)
         prober = Prober(launcher, job, progress)
@@ -65,6 +72,7 @@ def set_up(launcher: Launcher, jobs: list[Job], progress: Callable[[str], None])
         if scouting.error or prober.job.preview:
             raise AdvisorError(f"{job.target} cannot be timed: {prober.cleaned(scouting.error or 'it needs a GPU.')}")
         scouted.append((scouting, plan))
+        as_run.append(prober.job)
     launcher.start_forking(not any(scouting.changed_environment for scouting, _ in scouted))
     plans = [plan for _, plan in scouted]
     by_steps = not all(plan.regular_epochs for plan in plans)
@@ -72,7 +80,8 @@ def set_up(launcher: Launcher, jobs: list[Job], progress: Callable[[str], None])
         plans[1] = _timed_like(plans[1], plans[0])  # the same slices on both sides
     workers = max(scouting.workers for scouting, _ in scouted)
     sides = [
-        Side(job, schedule_for(plan, workers=workers, by_steps=by_steps)) for job, plan in zip(jobs, plans, strict=True)
+        Side(job, schedule_for(plan, workers=workers, by_steps=by_steps))
+        for job, plan in zip(as_run, plans, strict=True)
     ]
     alternate = all(can_alternate(launcher, scouting, plan, None) for scouting, plan in scouted)
     return Comparison(launcher, sides[0], sides[1], alternate)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from advisor.model.base import AdvisorError
-from advisor.model.job import Job
+from advisor.model.job import Job, Nodes
 from advisor.patching.project import LARGEST_FILE_BYTES
+
+RENDEZVOUS_PORT = 29400
 
 
 def job_for(target: str, arguments: Sequence[str], is_module: bool = False, ranks: int = 1) -> Job:
@@ -16,6 +18,24 @@ def job_for(target: str, arguments: Sequence[str], is_module: bool = False, rank
         script = _checked_script(Path(target))
         root = cwd if script.is_relative_to(cwd) and cwd.parent != cwd else script.parent
     return Job(target, tuple(arguments), cwd, root, is_module, ranks)
+
+
+def nodes_for(
+    count: int, rank: int | None, address: str | None, port: int, endpoint: str | None = None, job_id: str = ""
+) -> Nodes | None:
+    """From torchrun's options. None for one machine, where the ranks meet on a free port of the loopback."""
+    if rank is not None and rank >= count:
+        raise AdvisorError(f"--node-rank counts from 0, so it must be less than --nnodes, which is {count}.")
+    if count == 1:
+        return None
+    if endpoint:
+        host, _, number = endpoint.partition(":")
+        if not host or (number and not (number.isdecimal() and 0 < int(number) < 2**16)):
+            raise AdvisorError(f"--rdzv-endpoint takes HOST or HOST:PORT, and got `{endpoint}`.")
+        return Nodes(count, rank, host, int(number or RENDEZVOUS_PORT), job_id)
+    if not address:
+        raise AdvisorError("With --nnodes, give node 0's address as --master-addr or --rdzv-endpoint.")
+    return Nodes(count, rank or 0, address, port, job_id)
 
 
 def _checked_script(path: Path) -> Path:

@@ -1,5 +1,6 @@
 """Gets from a script to its recordings: scout, survey, profile. Runs again where our own meddling broke a run."""
 
+import math
 import re
 import shutil
 from collections.abc import Callable
@@ -11,15 +12,19 @@ from advisor.features.kineto import read_traces
 from advisor.features.structure import plan_from
 from advisor.launch.downloads import keep_downloads
 from advisor.launch.launcher import PRELOADABLE, Launcher
-from advisor.launch.run import RunFailed, TierUnavailable
+from advisor.launch.run import RunFailed, TierUnavailable, TrainsInChildren
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job
 from advisor.model.profile import ModuleTime
 from advisor.model.recording import Profiling, Survey
+from advisor.model.report import Trial
 from advisor.model.scouting import Outcome, Plan, Scouting
 from advisor.model.trace import TraceProfile
 
 SCOUT_SECONDS = 9
+SLOW_SETUP_SECONDS = 15
+RUNS_FOR_A_FIX = 12
+"""A pair for the race, one for the gate, and four for the confirmation."""
 MOST_ATTEMPTS = 5
 GRAPH_ERRORS = ("backward through the graph a second time", "modified by an inplace operation")
 REFUSED_WRITE = re.compile(r"(?:Read-only file system|Permission denied)[^'\"\n]*['\"](/[^'\"\n]+)")
@@ -29,7 +34,8 @@ NO_GPU = re.compile(
 )
 NO_STEP = (
     "The script ran to its end, but no step was seen: no loop called a model, ran a backward pass or stepped an "
-    "optimizer more than once. Check that its arguments make it train or infer, and that it does so in its own process."
+    "optimizer more than once. Check that its arguments make it train or infer, and that it does not leave that to a "
+    "pool of workers or to another program."
 )
 
 
@@ -50,16 +56,19 @@ class Prober:
     def scout(self) -> tuple[Scouting, Plan]:
         self.progress("Running the script to find its steps")
         self.launcher.preload(PRELOADABLE[:3])
+        self.launcher.take_input()
         for _ in range(MOST_ATTEMPTS + 2):
             scouting = self._scout_once()
             plan = plan_from(scouting, self.whole)
             remedies = (self._began_preview, self._opened_up, self._spared_a_loop, self._missed_training)
-            if not any(remedy(scouting) for remedy in remedies):
+            if not (self.launcher.take_input() or any(remedy(scouting) for remedy in remedies)):
                 break
         if scouting.error and not (plan and is_graph_error(scouting.error)):
             raise self._crash(scouting.error)
         if not plan:
             raise AdvisorError(NO_STEP)
+        if scouting.setup_seconds > SLOW_SETUP_SECONDS:
+            self.progress(f"The first step came after {scouting.setup_seconds:.0f} s, and each run repeats that set-up")
         self.launcher.preload(scouting.packages)
         self.launcher.start_forking(not scouting.changed_environment)
         return scouting, plan
@@ -99,13 +108,14 @@ class Prober:
             return [], None
 
     def _scout_once(self) -> Scouting:
-        settings = {
-            "whole": sorted(self.whole),
-            "seconds": SCOUT_SECONDS,
-            "in_lockstep": self.job.ranks > 1,
-            "preloadable": PRELOADABLE,
-        }
         while True:
+            settings = {
+                "whole": sorted(self.whole),
+                "seconds": SCOUT_SECONDS,
+                "in_lockstep": self.job.ranks > 1,
+                "finds_ranks": self.job.ranks == 1 and not self.job.rank_function,
+                "preloadable": PRELOADABLE,
+            }
             try:
                 with self.launcher.start(self.job, "scout", settings) as run:
                     run.wait()
@@ -118,12 +128,23 @@ class Prober:
                         keep_downloads(run.folder, scouting, self.launcher.downloads)
                     return scouting
             except TierUnavailable as error:
-                tier = self.launcher.tiers.pop(0)
-                if not self.launcher.tiers:
-                    raise AdvisorError(
-                        f"The `{tier}` isolation is not available here ({error}), so the script was not run. "
-                        "`--isolation mirror` works without the kernel's help, and protects your files less well."
-                    ) from error
+                self.launcher.fall_back(error)
+            except TrainsInChildren as found:
+                self._follow_children(found)
+
+    def _follow_children(self, found: TrainsInChildren) -> None:
+        if found.world_size not in (None, found.count):
+            raise AdvisorError(
+                f"The script's process group has {found.world_size} ranks, but {found.count} of its child processes "
+                f"run `{found.function}`. Ranks can be followed when all of them are children that run one function, "
+                "or when the script takes torchrun's variables: then give --nproc-per-node."
+            )
+        self.progress(f"Running it again, to follow the processes that run `{found.function}`")
+        self.job = replace(self.job, ranks=found.count, rank_function=found.function)
+        self.notes.append(
+            f"The script trains in child processes, which run `{found.function}`. "
+            "What the parent does after they end was not run."
+        )
 
     def _began_preview(self, run: Outcome) -> bool:
         if self.job.preview or not NO_GPU.search((run.error or "").strip().rpartition("\n  File ")[2]):
@@ -177,7 +198,26 @@ class Prober:
                 f"If the script may write to {refused[1]} when you run it, the `{self.launcher.tiers[0]}` isolation "
                 "refused that write to keep your files safe. Point this output at a folder inside the project.",
             )
+        if "\nEOFError" in traceback and not self.launcher.stdin:
+            return ScriptCrashed(traceback, "If it asks for input, pipe that in: `advisor check train.py < answers`.")
         return ScriptCrashed(traceback)
+
+
+def setup_note(scouting: Scouting, survey: Survey, trials: list[Trial], budget: float) -> list[str]:
+    """Says where the time went, if much of it went before the first step."""
+    seconds = survey.setup_seconds
+    needed = max((trial.budget_needed or 0 for trial in trials), default=0)
+    if seconds < SLOW_SETUP_SECONDS and not (needed and seconds > max(2, budget / RUNS_FOR_A_FIX / 2)):
+        return []
+    note = (
+        f"Each run takes {seconds:.0f} s to reach its first step ({scouting.setup_seconds:.0f} s the first time), "
+        f"and proving one fix takes about {RUNS_FOR_A_FIX} runs. That set-up counts against the budget of "
+        f"{budget:g} s, and is no part of any speed-up."
+    )
+    if needed:
+        enough = max(needed, 10 * math.ceil(RUNS_FOR_A_FIX * seconds / 10))
+        note += f" Check again with `--budget {enough:.0f}`, or with arguments that shorten the set-up."
+    return [note]
 
 
 def is_graph_error(traceback: str) -> bool:

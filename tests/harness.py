@@ -101,6 +101,6 @@ class Probe:
         for name, content in self.evidence.project.patched(fix.edits).items():
             (self.lab.folder / name).write_bytes(content)
         job = self.bench().job([fix])
-        again = self.lab.probe(arguments=job.arguments, ranks=job.ranks).diagnose(rule)
+        again = self.lab.probe(arguments=job.arguments, ranks=1 if job.rank_function else job.ranks).diagnose(rule)
         assert fix.title not in [each.alternatives[0].title for each in again.candidates]
         return self.patched(fix, file)

@@ -4,17 +4,19 @@ import contextlib
 import itertools
 import json
 import os
-import secrets
 import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from advisor.launch.run import Run
+from advisor.launch.piped import PipedInput
+from advisor.launch.run import Run, TierUnavailable
+from advisor.model.base import AdvisorError
 from advisor.model.job import Job, Tier
-from advisor.probe.keeper import command
+from advisor.probe.starting import FORKS, command
 
 PRELOADABLE = ["torch", "numpy.random", "torch._dynamo", "torchvision", "scipy", "pandas", "sklearn", "sympy"]
 """Packages that are slow to import, and do nothing on import that depends on the script."""
@@ -24,7 +26,16 @@ LONGEST_SCRATCH_PATH = 30
 
 
 class Launcher:
-    def __init__(self, tier: Tier | None, timeout: float) -> None:
+    def __init__(
+        self,
+        tier: Tier | None,
+        timeout: float,
+        *,
+        stdin: int | None = None,
+        progress: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """`stdin` is a file descriptor, whose content every run gets to read."""
+        self.progress = progress
         self.tiers: list[Tier] = [tier] if tier else ["overlay", "landlock"] if sys.platform == "linux" else ["mirror"]
         """The one in use, then those to fall back on."""
         self.timeout = timeout
@@ -34,11 +45,12 @@ class Launcher:
         too_long = os.name == "posix" and len(tempfile.gettempdir()) > LONGEST_SCRATCH_PATH
         self.scratch = Path(tempfile.mkdtemp(prefix="adv", dir="/tmp" if too_long else None)).resolve()
         self.downloads = self.scratch / "downloads"
+        self._piped = None if stdin is None else PipedInput(stdin, self.scratch / "stdin")
         self._numbers = itertools.count()
         self._added = {} if "PYTHONHASHSEED" in os.environ else {"PYTHONHASHSEED": "1"}
         self._cold = self._serve(self.scratch)
         self._warm: subprocess.Popen[bytes] | None = None
-        self._forking = False
+        self._forking = self._has_forked = False
 
     def __enter__(self) -> Self:
         return self
@@ -47,6 +59,8 @@ class Launcher:
         self.close()
 
     def close(self) -> None:
+        if self._warm and not self._has_forked:
+            self._warm.kill()  # it has no run to wait for, and may still be importing
         for server in filter(None, (self._warm, self._cold)):
             assert server.stdin
             with contextlib.suppress(OSError):
@@ -59,7 +73,7 @@ class Launcher:
 
     def preload(self, packages: list[str]) -> None:
         """Import packages, in the background, into the parent that `start_forking` switches to."""
-        if sys.platform == "linux":
+        if FORKS:
             (self.scratch / "warm").mkdir(exist_ok=True)
             self._warm = self._warm or self._serve(self.scratch / "warm")
             self._send(self._warm, {"preload": packages})
@@ -70,6 +84,29 @@ class Launcher:
 
     def start_forking(self, forking: bool = True) -> None:
         self._forking = forking and self._warm is not None
+        self._has_forked |= self._forking
+
+    def take_input(self) -> bool:
+        """Give piped input to the runs from now on. True if that is new: a pipe may stay silent for ever."""
+        if self.stdin or not self._piped or not self._piped.has_begun():
+            return False
+        self.stdin = self._piped.path
+        return True
+
+    def fall_back(self, error: TierUnavailable) -> None:
+        tier = self.tiers.pop(0)
+        if not self.tiers:
+            way_on = (
+                "It needs symbolic links, which Windows allows in Developer Mode."
+                if tier == "mirror"
+                else "`--isolation mirror` works without the kernel's help, and protects your files less well."
+            )
+            raise AdvisorError(
+                f"The `{tier}` isolation is not available here ({error}), so the script was not run. {way_on}"
+            ) from error
+
+    def require_same_files(self, digests: dict[str, str]) -> None:
+        """Refuse to go on if another node has other content in one of these files. Here there is no other."""
 
     def start(self, job: Job, mode: str, settings: dict[str, Any], **options: Any) -> Run:
         folder = self.scratch / str(next(self._numbers))
@@ -78,7 +115,8 @@ class Launcher:
         for number, (name, content) in enumerate(job.files.items()):
             (folder / f"patched{number}").write_bytes(content)
             files[str((job.root / name).resolve())] = str(folder / f"patched{number}")
-        run = Run(folder, secrets.token_hex(16), job.ranks, self.timeout, self.deadline)
+        run = self._new_run(folder, 0 if job.rank_function else job.ranks)
+        run.progress = self.progress
         spec = {
             "mode": mode,
             "target": job.target,
@@ -95,14 +133,18 @@ class Launcher:
             "files": files,
             "hidden_variables": list(self._added),
             "stdin": self.stdin and str(self.stdin),
-            "ranks": job.ranks,
-            "master_port": _free_port() if job.ranks > 1 else 0,
+            "ranks": 1 if job.rank_function else job.ranks,
+            "rank_function": job.rank_function,
+            "master_port": free_port(),
             "preview": job.preview,
             "settings": settings,
         }
         (folder / "spec.json").write_text(json.dumps(spec | options), encoding="utf-8")
         self._send(self._warm if self._warm and self._forking else self._cold, {"run": str(folder / "spec.json")})
         return run
+
+    def _new_run(self, folder: Path, ranks: int) -> Run:
+        return Run(folder, ranks, self.timeout, self.deadline)
 
     def _serve(self, scratch: Path) -> "subprocess.Popen[bytes]":
         # In a session of its own, it outlives Ctrl-C and a kill of our group for long enough to clean up.
@@ -122,6 +164,6 @@ class Launcher:
         server.stdin.flush()
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+def free_port(address: str = "127.0.0.1") -> int:
+    with socket.create_server((address, 0)) as listener:
         return int(listener.getsockname()[1])

@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import secrets
 import select
 import signal
 import socket
 import time
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -15,11 +18,14 @@ from advisor.model.base import AdvisorError
 from advisor.model.scouting import Outcome
 from advisor.probe.isolation import UNAVAILABLE
 from advisor.probe.server import remove_tree
+from advisor.probe.streams import LARGEST_INPUT_BYTES
 
 Recording = TypeVar("Recording", bound=Outcome)
+State = Literal["paused", "done"]
 
 POLL_SECONDS = 0.25
 TAIL_SECONDS = 6
+NOTICE_SECONDS = 15
 OUTPUT_LIMIT = 200_000
 
 
@@ -31,13 +37,27 @@ class TierUnavailable(AdvisorError):
     pass
 
 
+class TrainsInChildren(AdvisorError):
+    """The work is done in processes that the script starts, so the run has to begin again with those as its ranks."""
+
+    def __init__(self, function: str, count: int, world_size: int | None) -> None:
+        super().__init__(f"The script trains in {count} child processes, which run `{function}`.")
+        self.function, self.count, self.world_size = function, count, world_size
+
+
 class OutOfTime(Exception):
     """The budget ended while a run was under way."""
 
 
 class Run:
-    def __init__(self, folder: Path, token: str, ranks: int, timeout: float, deadline: float | None) -> None:
-        self.folder, self.token, self.ranks = folder, token, ranks
+    def __init__(self, folder: Path, ranks: int, timeout: float, deadline: float | None) -> None:
+        """With no `ranks`, the script starts its own, and announces each."""
+        self.folder, self.token, self.ranks = folder, secrets.token_hex(16), ranks
+        self.progress: Callable[[str], None] = lambda _: None
+        self.failed = False
+        self._own_ranks = not ranks
+        self._children: Counter[str] = Counter()
+        self._others: set[socket.socket] = set()
         self.timeout, self.deadline = timeout, deadline
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.port: int = self.listener.getsockname()[1]
@@ -47,8 +67,8 @@ class Run:
         self._scripts: dict[socket.socket, int] = {}
         self._states: dict[socket.socket, str] = {}
         self._stopped: list[psutil.Process] = []
-        self._heard = time.monotonic()
-        self._in_tail = self._failed = False
+        self._heard = self._started = self._noticed = time.monotonic()
+        self._in_tail = self._has_worked = False
 
     def __enter__(self) -> Self:
         return self
@@ -57,22 +77,34 @@ class Run:
         self.end()
         remove_tree(str(self.folder))
 
-    def wait(self) -> Literal["paused", "done"]:
+    def wait(self) -> State:
         """Until every rank has paused or the run is over."""
-        self._heard = time.monotonic()
-        while len(self._states) < self.ranks and not self._failed:
-            if self.deadline is not None and time.monotonic() > self.deadline:
-                raise OutOfTime
-            quiet = time.monotonic() - self._heard
-            if self._in_tail and quiet > min(TAIL_SECONDS, self.timeout):
-                return "done"
-            if quiet > self.timeout:
-                raise RunFailed(
-                    f"The script hangs: no step was seen for {self.timeout:g} s. If its set-up or one step really "
-                    f"takes that long, raise --timeout.{self._last_words()}"
-                )
-            self._receive()
-        return "paused" if set(self._states.values()) == {"paused"} and not self._failed else "done"
+        self.begin_waiting()
+        while not (state := self.poll()):
+            pass
+        return state
+
+    def begin_waiting(self) -> None:
+        self._heard = self._noticed = time.monotonic()
+
+    def poll(self, also: Sequence[socket.socket] = ()) -> State | None:
+        """A moment of waiting, which ends early when one of `also` can be read."""
+        if self.failed or 0 < self.ranks <= len(self._states):
+            return "paused" if set(self._states.values()) == {"paused"} and not self.failed else "done"
+        if self.deadline is not None and time.monotonic() > self.deadline:
+            raise OutOfTime
+        quiet = time.monotonic() - self._heard
+        if self._in_tail and quiet > min(TAIL_SECONDS, self.timeout):
+            return "done"
+        if quiet > self.timeout:
+            raise RunFailed(
+                f"The script hangs: no step was seen for {self.timeout:g} s. If its set-up or one step really "
+                f"takes that long, raise --timeout.{self._last_words()}"
+            )
+        if time.monotonic() - self._noticed > NOTICE_SECONDS:
+            self._say_it_is_running()
+        self._receive(also)
+        return None
 
     def pause(self) -> None:
         """Stop every descendant: idle threads spin, and loader workers would prefetch for free."""
@@ -126,9 +158,9 @@ class Run:
             return self._keeper_process.children(recursive=True) if self._keeper_process else []
         return []
 
-    def _receive(self) -> None:
-        ready = select.select([self.listener, *self._buffers], [], [], POLL_SECONDS)[0]
-        for connection in sorted(ready, key=lambda connection: connection is self._keeper):
+    def _receive(self, also: Sequence[socket.socket]) -> None:
+        ready = select.select([self.listener, *self._buffers, *also], [], [], POLL_SECONDS)[0]
+        for connection in sorted(set(ready) - set(also), key=lambda connection: connection is self._keeper):
             if connection is self.listener:
                 accepted = self.listener.accept()[0]
                 accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -139,30 +171,46 @@ class Run:
             except OSError:
                 data = b""
             *lines, self._buffers[connection] = (self._buffers[connection] + data).split(b"\n")
-            known = connection is self._keeper or connection in self._scripts
+            known = connection is self._keeper or connection in self._scripts or connection in self._others
             if not data or (lines and not known and self.token.encode() not in lines[0]):
                 del self._buffers[connection]
                 connection.close()
                 if connection is self._keeper:
                     raise RunFailed("The process that watches the script was killed.")
+                if self._own_ranks and connection in self._scripts and not self.failed:
+                    raise RunFailed(f"Rank {self._scripts[connection]} died.{self._last_words()}")
                 continue
             for line in lines:
                 self._handle(connection, json.loads(line))
 
     def _handle(self, connection: socket.socket, message: dict[str, Any]) -> None:
         self._heard, self._in_tail = time.monotonic(), message["kind"] == "idle"
+        self._has_worked |= message["kind"] in ("alive", "paused", "idle")
         if message["kind"] == "hello" and message["role"] == "keeper":
             self._keeper, self._keeper_process = connection, psutil.Process(message["pid"])
+        elif message["kind"] == "hello" and message["role"] == "script":
+            self._scripts[connection] = message["rank"]
         elif message["kind"] == "hello":
-            self._scripts[connection] = message["pid"]
+            self._others.add(connection)
+        elif message["kind"] == "rank":
+            self.ranks += 1
+        elif message["kind"] == "child":
+            self._children[message["function"]] += 1
+        elif message["kind"] == "trains":
+            raise TrainsInChildren(message["function"], self._children[message["function"]], message["world_size"])
+        elif message["kind"] == "too much input":
+            raise AdvisorError(
+                f"The script reads more than {LARGEST_INPUT_BYTES // 10**6} MB from standard input, which is too much "
+                "to replay to every run. Have it read a file."
+            )
         elif message["kind"] in ("paused", "done"):
             self._states[connection] = message["kind"]
-            self._failed |= bool(message.get("failed"))
-        elif message["kind"] == "exit" and not self._failed:
+            self.failed |= bool(message.get("failed"))
+        elif message["kind"] == "exit" and not self.failed:
             raise self._unexpected_exit(message["code"])
 
     def _unexpected_exit(self, code: int) -> AdvisorError:
-        if code == UNAVAILABLE and not self._scripts:
+        if code == UNAVAILABLE and not (self._scripts or self._others):
             return TierUnavailable(self.output("stderr").strip())
         if code >= 0:
             return RunFailed(f"The script's process ended abruptly with status {code}.{self._last_words()}")
@@ -173,6 +221,13 @@ class Run:
             else "Run it with `python -X faulthandler` to see where."
         )
         return RunFailed(f"The script was killed by {name}. {hint}{self._last_words()}")
+
+    def _say_it_is_running(self) -> None:
+        self._noticed = time.monotonic()
+        said = (self.output("stdout") or self.output("stderr")).strip().splitlines()[-1:]
+        last = "".join(f": {''.join(filter(str.isprintable, line))[:100]}" for line in said)
+        doing = "running" if self._has_worked else "setting up"
+        self.progress(f"The script is still {doing} after {self._noticed - self._started:.0f} s{last}")
 
     def _last_words(self) -> str:
         lines = (self.output("stderr") or self.output("stdout")).strip().splitlines()[-12:]

@@ -17,8 +17,11 @@ class Job:
     root: Path
     is_module: bool = False
     ranks: int = 1
+    """The processes that train. Once a check has begun, those of all nodes."""
     files: dict[str, bytes] = field(default_factory=dict)
     preview: bool = False
+    rank_function: str | None = None
+    """Where the script starts its ranks itself: the function that they run."""
 
     @property
     def command(self) -> list[str]:
@@ -26,6 +29,18 @@ class Job:
 
     def patched(self, files: dict[str, bytes], options: dict[str, str]) -> "Job":
         return replace(self, files=files, arguments=with_options(self.arguments, options))
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The machines of one job, as torchrun's options name them."""
+
+    count: int
+    rank: int | None
+    """None leaves it open: the node that can listen on the address leads, and the others are numbered as they join."""
+    address: str
+    port: int
+    job_id: str = ""
 
 
 def with_options(arguments: tuple[str, ...], options: dict[str, str]) -> tuple[str, ...]:

@@ -2,8 +2,8 @@
 
 import sys
 
-if __name__ == "__main__":
-    if not sys.flags.safe_path:
+if __name__ in ("__main__", "_advisor_child"):
+    if __name__ == "__main__" and not sys.flags.safe_path:
         del sys.path[0]  # our modules must not shadow anything
 
     import importlib.util
@@ -14,4 +14,7 @@ if __name__ == "__main__":
     )
     assert package
     sys.modules[package.name] = importlib.util.module_from_spec(package)
-    importlib.import_module("_advisor_probe.server").main(*sys.argv[1:])
+    if __name__ == "__main__":
+        importlib.import_module("_advisor_probe.server").main(*sys.argv[1:])
+    else:
+        importlib.import_module("_advisor_probe.children").enter_fresh_child(*globals()["arguments"])

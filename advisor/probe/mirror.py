@@ -56,11 +56,11 @@ class Mirror:
 
     def for_reading(self, path: str) -> str:
         """The mirror's path where the script has changed something, else the path as it was given."""
-        if not os.path.isabs(path) or self._is_exempt(path):
+        absolute = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)  # the script may have left
+        if self._is_exempt(absolute):
             return path
-        image = self.inside(os.path.normpath(path))
-        resolved = _resolve(image)
-        return path if resolved == _resolve(path) else image
+        image = self.inside(os.path.normpath(absolute))
+        return path if _resolve(image) == _resolve(absolute) else image
 
     def for_writing(self, path: str, keep: bool = True, follow: bool = True) -> str:
         """A path in the mirror that is safe to write. `keep` copies the present content first."""

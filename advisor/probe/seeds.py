@@ -7,26 +7,41 @@ from typing import Any
 from .imports import when_imported, wrap
 from .spec import Spec
 
+_seeded: dict[str, int] = {}
+"""The process whose seeds we set, and its seed."""
+
+
+def seed_fork(rank: int) -> None:
+    """A forked rank carries on with its parent's generators, except Python's own, which a fork seeds anew."""
+    _seeded.update(pid=os.getpid(), base=_seeded["base"] + 1000 * rank)
+    random.setstate(random.Random(_seeded["base"]).getstate())
+
 
 def seed_everything(spec: Spec, rank: int) -> None:
-    pid, base = os.getpid(), spec.seed_offset + 1000 * rank
+    _seeded.update(pid=os.getpid(), base=spec.seed_offset + 1000 * rank)
+    entropy: dict[int, random.Random] = {}
+
+    def is_ours() -> bool:
+        return os.getpid() == _seeded["pid"]
 
     def take_over(owner: Any, name: str) -> None:
-        getattr(owner, name)(base)
+        getattr(owner, name)(_seeded["base"])
         if not (spec.seed_offset or spec.override_seeds):
             return
 
         @wrap(owner, name)
         def _(set_seed: Any, seed: Any = None, *args: Any, **kwargs: Any) -> Any:
-            if os.getpid() == pid and isinstance(seed, int):  # a loader's workers derive their own
-                seed = base if spec.override_seeds else (seed + spec.seed_offset) % 2**32
+            if is_ours() and isinstance(seed, int):  # a loader's workers derive their own
+                seed = _seeded["base"] if spec.override_seeds else (seed + spec.seed_offset) % 2**32
             return set_seed(seed, *args, **kwargs)
 
     def seed_numpy(module: Any) -> None:
         take_over(module, "seed")
-        entropy, fresh = random.Random(base), module.bit_generator.randbits
-        # Reaches `default_rng()` without a seed.
-        module.bit_generator.randbits = lambda bits: entropy.getrandbits(bits) if os.getpid() == pid else fresh(bits)
+
+        @wrap(module.bit_generator, "randbits")  # reaches `default_rng()` without a seed
+        def _(fresh: Any, bits: int) -> Any:
+            source = entropy.setdefault(_seeded["base"], random.Random(_seeded["base"]))
+            return source.getrandbits(bits) if is_ours() else fresh(bits)
 
     take_over(random, "seed")
     when_imported("numpy.random", seed_numpy)

@@ -8,8 +8,9 @@ import shutil
 import subprocess
 import sys
 
-from . import keeper, machine, session
+from . import keeper, machine, running
 from .spec import Spec
+from .starting import FORKS, command
 
 
 def main(role: str, path: str) -> None:
@@ -17,22 +18,27 @@ def main(role: str, path: str) -> None:
         serve(scratch=path)
     elif role == "keep":
         keeper.keep(Spec.load(path))
+    elif role == "run":
+        running.run_isolated(Spec.load(path))
     else:
-        session.run(Spec.load(path))
+        running.run(Spec.load(path))
 
 
 def serve(scratch: str) -> None:
     """Answer requests until the launcher closes our input or dies, then clear the scratch."""
+    keepers = []
     for line in sys.stdin.buffer:
         request = json.loads(line)
         if "preload" in request:
             preload(request["preload"])
-        elif not hasattr(os, "fork"):
-            subprocess.Popen(keeper.command("keep", request["run"]), stdin=subprocess.DEVNULL)
+        elif not FORKS:
+            keepers.append(subprocess.Popen(command("keep", request["run"]), stdin=subprocess.DEVNULL))
         elif os.fork() == 0:
             keeper.keep(Spec.load(request["run"]))
-    with contextlib.suppress(ChildProcessError, AttributeError):
-        while True:
+    for started in keepers:
+        started.wait()
+    with contextlib.suppress(ChildProcessError):
+        while FORKS:
             os.wait()
     remove_tree(scratch)
     os._exit(0)

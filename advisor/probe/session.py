@@ -1,20 +1,19 @@
-"""One run in one process: set the probe up, execute the script, hand in the recording."""
+"""One run in one process: observe the script, and hand in the recording."""
 
 import contextlib
 import importlib
 import json
 import os
 import sys
-import tempfile
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NoReturn
 
-from . import isolation, script
+from . import isolation, ranks, script
 from .channel import Channel
 from .instrument import Compiler
-from .loops import Loops
+from .loops import Loops, Observer
 from .preview import Preview
-from .seeds import seed_everything
 from .services import switch_off_services
 from .sites import Sites
 from .spec import Spec
@@ -23,17 +22,33 @@ HEARTBEAT_SECONDS = 0.5
 
 
 class Session:
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, rank: int | None) -> None:
+        """Without a rank, this is the process of a script that starts its ranks itself."""
         self.spec, self.settings = spec, spec.settings
         self.started = self._last_beat = perf_counter()
         self.pid = os.getpid()
         self.entry = spec.target
-        self.rank = int(os.environ["RANK"]) if spec.ranks > 1 else 0
-        self.channel = Channel(spec, "script", self.rank)
+        self.rank = rank or 0
+        self.inherited: dict[str, Any] = {}
+        """What the process that started this rank had recorded by then."""
+        self.channel = Channel(spec, "parent" if rank is None else "script", self.rank)
         self.sites = Sites(spec)
         self.loops = Loops()
         self.preview = Preview(self.sites) if spec.preview else None
         self.compiler = Compiler(self.sites, only=spec.settings.get("loops"))
+
+    def new_observer(self) -> Observer:
+        observer: Observer = importlib.import_module(f".modes.{self.spec.mode}", __package__).observe(self)
+        return observer
+
+    def execute(self, main: Callable[[], object]) -> NoReturn:
+        try:
+            main()
+        except BaseException as error:
+            sys.settrace(None)
+            if not (isinstance(error, SystemExit) and not error.code):
+                self.finish("crashed", script.describe(error))
+        self.finish("completed")
 
     def beat(self) -> None:
         """Tell the launcher that the script still works."""
@@ -44,6 +59,8 @@ class Session:
     def save(self, ended: str, error: str | None = None) -> None:
         """Write the recording as it stands."""
         result = self.loops.observer.result()
+        for key in self.inherited.keys() & result.keys():
+            result[key] = _merged(result[key], self.inherited[key])
         result.update(ended=ended, error=error, cut=self.loops.cut, rank=self.rank, faults=self.loops.faults)
         path = os.path.join(self.spec.folder, f"result{self.rank}.json")
         with open(path + ".part", "w", encoding="utf-8") as file:
@@ -67,24 +84,17 @@ class Session:
             os._exit(0)
 
 
-def run(spec: Spec) -> NoReturn:
-    if not hasattr(os, "fork"):
-        isolation.enter(spec)
-    for name in spec.hidden_variables:
-        os.environ.pop(name, None)
-    tempfile.tempdir = None
-    session = Session(spec)
-    mode: Any = importlib.import_module(f".modes.{spec.mode}", __package__)
+def protect(spec: Spec) -> None:
+    """What every interpreter of a run needs, observed or not."""
     isolation.guard(spec)
     switch_off_services(spec)
-    seed_everything(spec, session.rank)
-    session.loops.observer = mode.observe(session)
-    session.compiler.install()
-    try:
-        session.entry = script.prepare(spec)
-        exec(session.compiler.compile(session.entry), vars(sys.modules["__main__"]))
-    except BaseException as error:
-        sys.settrace(None)
-        if not (isinstance(error, SystemExit) and not error.code):
-            session.finish("crashed", script.describe(error))
-    session.finish("completed")
+    ranks.meet_in_private(spec)
+
+
+def _merged(own: Any, inherited: Any) -> Any:
+    if isinstance(own, dict):
+        return inherited | {key: _merged(value, inherited.get(key, value)) for key, value in own.items()}
+    if isinstance(own, list):
+        # An option that both declared was parsed by the parent, so the parent's record comes first.
+        return [*inherited, *(each for each in json.loads(json.dumps(own)) if each not in inherited)]
+    return own or inherited

@@ -27,12 +27,22 @@ class Spec:
     hidden_variables: list[str]
     stdin: str | None = None
     ranks: int = 1
+    """Those that we start on this machine."""
+    rank_function: str | None = None
+    """Where the script starts its ranks itself: the function that they run."""
+    nodes: int = 1
+    node_rank: int = 0
+    master_address: str = "127.0.0.1"
     master_port: int = 0
     seed_offset: int = 0
     override_seeds: bool = False
     preview: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
     """The mode's own settings."""
+
+    @property
+    def launches_ranks(self) -> bool:
+        return self.ranks * self.nodes > 1
 
     @classmethod
     def load(cls, path: str) -> "Spec":

@@ -1,0 +1,192 @@
+"""Scripts that start their own ranks, and jobs on two nodes."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from advisor.check import gather_evidence
+from advisor.launch import link
+from advisor.launch.follower import Follower
+from advisor.launch.launcher import Launcher, free_port
+from advisor.launch.leader import Leader
+from advisor.launch.nodes import Followers, meet
+from advisor.model.base import AdvisorError
+from advisor.model.job import Job, Nodes
+from advisor.probing import Prober
+from harness import Probe, advisor, snapshot, write
+
+TRAINING = """
+import argparse, os, sys
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+def train(rank, args):
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1), find_unused_parameters=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for epoch in range(3):
+        for step in range(args.steps):
+            optimizer.zero_grad()
+            model(torch.randn(4, 8)).square().mean().backward()
+            optimizer.step()
+            if rank == 1 and step == 5:
+                exec(args.mishap)
+        torch.save(model.state_dict(), f"rank{rank}.pt")
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--mishap", default="")
+    args = parser.parse_args()
+"""
+PROCESSES = """
+    ranks = [mp.Process(target=train, args=(rank, args)) for rank in range(2)]
+    [each.start() for each in ranks], [each.join() for each in ranks]
+"""
+BY_TORCHRUN = TRAINING + "    train(int(os.environ['RANK']), args)\n"
+MISHAPS = {"raise KeyError('lost')": "KeyError: 'lost'", "os.kill(os.getpid(), 9)": "died|SIGKILL|closed|reset"}
+
+
+@pytest.fixture
+def starting():
+    """A script with a fixed port, which is taken as if the user's own job were running."""
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        meeting = f"    os.environ.update(MASTER_ADDR='127.0.0.1', MASTER_PORT='{taken.getsockname()[1]}')\n"
+        yield TRAINING + meeting
+
+
+def test_forked_ranks_are_probed_gated_and_timed_side_by_side(lab, starting):
+    probe = lab.probe(starting + PROCESSES, arguments=["--steps", "30"])
+    assert (probe.evidence.job.ranks, probe.evidence.settings.world_size, probe.summary.steps_per_epoch) == (2, 2, 30)
+    assert [option.given for option in probe.evidence.survey.options] == ["30", None]
+    fix = probe.fix("ddp-options")
+    assert probe.gate(fix).passed
+    comparison = probe.bench().comparison([], [fix])
+    comparison.alternate = True
+    comparison.add_pair()
+    assert comparison.logs
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_ranks_in_fresh_interpreters_are_followed(lab, starting, method):
+    script = starting + f"    mp.start_processes(train, (args,), nprocs=2, start_method={method!r})\n"
+    before = snapshot(write(lab.folder, script))
+    lab.launcher.deadline = None
+    lab.launcher.start_forking()
+    prober = Prober(lab.launcher, Job("train.py", (), lab.folder, lab.folder), lambda _: None)
+    _, plan = prober.scout()
+    assert (prober.job.rank_function, prober.job.ranks, plan.steps_per_epoch, plan.epochs) == ("train", 2, 40, 3)
+    assert snapshot(lab.folder) == before
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_a_dead_rank_ends_the_run(lab, starting, mishap):
+    with pytest.raises(AdvisorError, match=MISHAPS[mishap]):
+        lab.probe(starting + PROCESSES, arguments=["--mishap", mishap])
+
+
+def test_a_parent_that_is_a_rank_itself_is_refused_with_the_way_on(lab, starting):
+    with pytest.raises(AdvisorError, match="has 2 ranks, but 1 of"):
+        lab.probe(starting + "    mp.Process(target=train, args=(1, args)).start()\n    train(0, args)\n")
+
+
+def test_two_nodes_give_one_report(tmp_path):
+    folders = [write(tmp_path / name, BY_TORCHRUN) for name in ("first", "second")]
+    before = snapshot(folders[1])
+    options = ["--budget", 0, "--nnodes=2", "--master_addr", "127.0.0.1", "--master-port", free_port()]
+
+    def node(rank):
+        return advisor("check", *options, "--node_rank", rank, "--fail-on", "any", "train.py", cwd=folders[rank])
+
+    with ThreadPoolExecutor() as pool:
+        leader, follower = pool.map(node, range(2))
+    assert (leader.returncode, follower.returncode) == (3, 0), leader.stderr + follower.stderr
+    report = json.loads(next(folders[0].glob(".advisor/*/report.json")).read_text())
+    assert "ddp-options" in [finding["rule"] for finding in report["findings"]]
+    assert [each["rank"] for each in report["profile"]["trace"]["ranks"]] == [0, 1]
+    assert snapshot(folders[1]) == before
+
+
+@contextlib.contextmanager
+def two_nodes(folders, arguments=()):
+    """Node 0's launcher and job, with node 1 served by a thread."""
+    port = free_port()
+    jobs = [Job("train.py", tuple(arguments), folder, folder) for folder in folders]
+
+    def join(rank):
+        return meet(Nodes(2, rank, "127.0.0.1", port), jobs[rank], None, 60, lambda _: None)
+
+    def follow():
+        with Launcher(None, 120) as launcher:
+            Follower(join(1), launcher, jobs[1]).serve()
+
+    with ThreadPoolExecutor() as pool:
+        following = pool.submit(follow)
+        with join(0) as followers, Leader(followers, None, 120) as leader:
+            yield leader, Job("train.py", tuple(arguments), folders[0], folders[0], ranks=2)
+        following.result()
+
+
+def test_both_nodes_run_the_patch_and_pause_together(tmp_path):
+    # Rank 1 sends its own setting to rank 0, which fails if only one of them was patched.
+    agreeing = "flag = torch.tensor(int(model.find_unused_parameters)); dist.all_reduce(flag); assert flag != 1\n    "
+    script = BY_TORCHRUN.replace("optimizer = ", agreeing + "optimizer = ")
+    folders = [write(tmp_path / name, script, notes_py=name) for name in ("first", "second")]
+    with two_nodes(folders) as (leader, job):
+        evidence, summary = gather_evidence(Prober(leader, job, lambda _: None), tmp_path / "trace")
+        probe = Probe(type("Lab", (), {"launcher": leader}), evidence, summary)
+        patched = job.patched({"train.py": script.replace("parameters=True", "parameters=False").encode()}, {})
+        comparison = probe.bench().comparison([], [])
+        comparison.after, comparison.alternate = type(comparison.after)(patched, comparison.after.schedule), True
+        comparison.add_pair()
+        assert comparison.logs
+
+        leader.require_same_files(evidence.project.digests())
+        with pytest.raises(AdvisorError, match=r"Node 1: Its notes\.py is not the same"):
+            leader.require_same_files({"notes.py": "0" * 64})
+        for mishap, said in MISHAPS.items():
+            with pytest.raises(AdvisorError, match=said):
+                Prober(leader, job.patched({}, {"--mishap": mishap}), lambda _: None).scout()
+
+
+def test_nodes_with_different_scripts_are_both_told(tmp_path):
+    port = free_port()
+
+    def node(name):
+        options = ["--nnodes", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}"]
+        return advisor("check", *options, "train.py", cwd=write(tmp_path / name, f"print({name!r})"))
+
+    with ThreadPoolExecutor() as pool:
+        for done in pool.map(node, "ab"):
+            assert done.returncode == 1 and "Node 1 has another script than node 0" in done.stderr
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_dead_node_ends_the_other(tmp_path, victim):
+    write(tmp_path, "import time; time.sleep(600)")
+    options = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "train.py"]
+    commands = [[sys.executable, "-m", "advisor", "check", f"--node-rank={rank}", *options] for rank in range(2)]
+    nodes = [subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) for command in commands]
+    try:
+        next(line for line in nodes[0].stderr if "Running the script" in line)
+        nodes[victim].kill()
+        assert f"Node {victim} is gone" in nodes[1 - victim].communicate(timeout=120)[1]
+        assert nodes[1 - victim].returncode == 1
+    finally:
+        for node in nodes:
+            node.kill()
+            node.communicate()
+
+
+def test_a_node_that_falls_silent_is_given_up(monkeypatch):
+    monkeypatch.setattr(link, "SILENCE_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        node = link.Link(socket.create_connection(frozen.getsockname()), "Node 1")
+        with Followers(None, {1: node}), pytest.raises(link.NodeLost, match="Node 1 has been silent"):
+            node.receive()
