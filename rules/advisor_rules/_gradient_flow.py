@@ -7,6 +7,7 @@ import libcst as cst
 
 from advisor.engine import Evidence, Site
 from advisor.patching.source import Source, Statement, method_name, receiver
+from advisor_rules._recorded_calls import called_name
 
 BACKWARD_CALLS = (".backward", ".manual_backward", "torch.autograd.grad", "torch.autograd.backward")
 CUTS_THE_GRAPH = ("detach", "item", "data", "numpy", "tolist", "argmax", "size", "shape", "eq")
@@ -29,6 +30,22 @@ def backward_calls(evidence: Evidence, ran: bool) -> list[Site]:
         for call in source.calls_to(*BACKWARD_CALLS)
         if evidence.ran(source.file, source.lines(call)) == ran
     ]
+
+
+def forward_code(evidence: Evidence) -> set[tuple[str, int]]:
+    """The lines of each `forward`, and of what it may call. Calls within a model are not recorded, so these may
+    serve training even where every recorded call through them is wasted."""
+    functions = [(source, each) for source in evidence.project.sources() for each in source.find(cst.FunctionDef)]
+    lines: set[tuple[str, int]] = set()
+    seen, pending = set[str](), {"forward"}
+    while pending:
+        name = pending.pop()
+        seen.add(name)
+        for source, function in functions:
+            if function.name.value == name:
+                lines |= {(source.file, line) for line in source.lines(function)}
+                pending |= {called_name(source, call) or name for call in source.find(cst.Call, function)} - seen
+    return lines
 
 
 def flow_from(evidence: Evidence, source: Source, start: Statement, names: set[str] | None = None) -> Flow:

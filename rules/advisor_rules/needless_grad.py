@@ -1,15 +1,16 @@
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
+from itertools import takewhile
 
 import libcst as cst
 
-from advisor.engine import Cost, Declined, Evidence, Fix, Problem, Site, rule
+from advisor.engine import Cost, Declined, Evidence, Fix, NotMeasured, Problem, Site, rule
 from advisor.model.base import Edit
 from advisor.model.recording import Forward, Model, Observed
 from advisor.patching import edits
 from advisor.patching.source import Source, Statement
-from advisor_rules._gradient_flow import BACKWARD_CALLS, backward_calls, calls_of, flow_from
+from advisor_rules._gradient_flow import BACKWARD_CALLS, backward_calls, calls_of, flow_from, forward_code
 from advisor_rules._models import home_of
 
 WORTH_FREEING_BYTES = 1 << 20
@@ -26,18 +27,17 @@ def needless_grad(evidence: Evidence) -> Iterator[Problem]:
 
     **Refused** when any path through the code could lead from the result to a backward pass, whether it ran or not.
     """
-    wasted = [(call, site) for call in evidence.survey.forwards if (site := _waste_site(evidence, call))]
+    if evidence.plan.kind != "inference" and not evidence.survey.backwards:
+        raise NotMeasured("the shortened run did not reach a backward pass")
+    shared = forward_code(evidence)
+    wasted = [(call, site) for call in evidence.survey.forwards if (site := _waste_site(evidence, call, shared))]
     if wasted:
         worst, site = max(wasted, key=lambda each: each[0].saved_bytes * each[0].graphs)
         name, fate = evidence.survey.models[worst.model].name, "thrown away" if worst.used else "never computed"
         yield Problem(
             site=site,
             title=f"`{name}` builds a graph whose gradients are {fate}",
-            evidence=[
-                f"Each call of `{evidence.survey.models[call.model].name}` at {where} keeps "
-                f"{call.saved_bytes / 1e6:.3g} MB for a backward pass."
-                for call, where in wasted
-            ],
+            evidence=_what_is_kept(evidence, wasted),
             cost=Cost(bytes=worst.saved_bytes),
             fix=partial(_no_grad, evidence, wasted),
             expected_gain=0.2 if worst.graphs > 2 else 0.01,
@@ -52,13 +52,27 @@ def needless_grad(evidence: Evidence) -> Iterator[Problem]:
         )
 
 
+def _what_is_kept(evidence: Evidence, wasted: list[tuple[Forward, Site]]) -> list[str]:
+    """One sentence a line, since a method such as `encode` shows as a call of each of its layers."""
+    by_line: dict[str, list[Forward]] = {}
+    for call, site in wasted:
+        by_line.setdefault(str(site), []).append(call)
+    facts = []
+    for where, calls in by_line.items():
+        names = ", ".join(dict.fromkeys(f"`{evidence.survey.models[call.model].name}`" for call in calls))
+        size = sum({(call.model, call.stack[0].line): call.saved_bytes for call in calls}.values())
+        shown = f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size:,} bytes"
+        facts.append(f"Each call of {names} at {where} keeps {shown} for a backward pass.")
+    return facts
+
+
 def _is_wasted(call: Forward, run: Observed) -> bool:
     trained_elsewhere = any(other.applied for other in run.forwards if other.model == call.model)
     discarded = call.discarded and not call.applied and trained_elsewhere and not call.input_needs_grad
     return bool(call.graphs and (not call.used or discarded))
 
 
-def _waste_site(evidence: Evidence, call: Forward) -> Site | None:
+def _waste_site(evidence: Evidence, call: Forward, shared: set[tuple[str, int]]) -> Site | None:
     """The innermost place that only wasted calls come through."""
     trifling = call.calls == 1 and call.saved_bytes < WORTH_FREEING_BYTES
     if not _is_wasted(call, evidence.survey) or trifling or evidence.survey.error:
@@ -69,7 +83,7 @@ def _waste_site(evidence: Evidence, call: Forward) -> Site | None:
         if each.used and not _is_wasted(each, evidence.survey)
         for site in each.stack
     }
-    site = next((site for site in call.stack if site not in needed), None)
+    site = next((site for site in call.stack if site not in needed and (site.file, site.line) not in shared), None)
     if not site or call.used:
         return site
     source = evidence.source(site)
@@ -92,8 +106,8 @@ def _no_grad(evidence: Evidence, wasted: list[tuple[Forward, Site]]) -> Fix:
         name, imports = edits.reference(source, "torch.no_grad")
         if isinstance(place, cst.FunctionDef):
             changes += [*imports, *edits.decorate(source, place, f"{name}()")]
-        elif not places.keys() & set(source.ancestors(place)):
-            changes += [*imports, *edits.wrap_in_with(source, place, place, f"{name}()")]
+        elif not places.keys() & set(source.ancestors(place)) and (last := _end_of_run(source, place, places)):
+            changes += [*imports, *edits.wrap_in_with(source, place, last, f"{name}()")]
     before = sum(_is_wasted(call, evidence.survey) for call in evidence.survey.forwards)
     return Fix(
         title="Turn gradients off there",
@@ -102,6 +116,17 @@ def _no_grad(evidence: Evidence, wasted: list[tuple[Forward, Site]]) -> Fix:
         took_effect=lambda run: sum(_is_wasted(call, run) for call in run.forwards) < before,
         frees_memory=max(call.saved_bytes for call, _ in wasted) > WORTH_FREEING_BYTES,
     )
+
+
+def _end_of_run(source: Source, statement: Statement, places: Container[Statement]) -> Statement | None:
+    """Neighbours share one `with`. None for a statement that the one before it takes along."""
+
+    def is_wrapped(each: Statement) -> bool:
+        return each in places and not isinstance(each, cst.FunctionDef)
+
+    block = source.siblings(statement)
+    index = block.index(statement)
+    return None if index and is_wrapped(block[index - 1]) else list(takewhile(is_wrapped, block[index:]))[-1]
 
 
 def _refuse_unsafe(evidence: Evidence, call: Forward, site: Site, source: Source, statement: Statement) -> None:

@@ -156,3 +156,31 @@ for x in batches:
     optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()
 """
         assert "model[0].requires_grad_(False)" in lab.probe(SETUP + script).proven("needless-grad")
+
+    def test_a_model_called_through_its_methods_is_wrapped_at_the_callers(self, lab):
+        script = """
+class Policy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(4, 4), nn.Linear(4, 4)
+    def encode(self, x):
+        return self.body(x).relu()
+    def forward(self, x):
+        return self.head(self.encode(x))
+
+policy = Policy()
+optimizer = torch.optim.SGD(policy.parameters(), lr=0.01)
+for x in batches:
+    scores = policy.forward(x)
+    features = policy.encode(x)
+    optimizer.zero_grad(); policy(x).square().mean().backward(); optimizer.step()
+"""
+        probe = lab.probe(SETUP + script)
+        assert len(probe.findings("needless-grad")[0].evidence) == 2
+        patched = probe.proven("needless-grad")
+        assert patched.count("no_grad") == 1
+        assert "with torch.no_grad():\n        scores = policy.forward(x)\n        features =" in patched
+
+    def test_nothing_is_claimed_of_a_training_script_that_was_not_seen_to_train(self, lab):
+        script = "for x in batches:\n    model(x); model(x).sum().backward(); optimizer.step()\n"
+        assert lab.probe(SETUP + OPTIMIZER + script).pretending(backwards=[]).state("needless-grad") == "not measured"
