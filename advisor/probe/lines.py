@@ -1,6 +1,8 @@
 """Follows the user's lines: which ones ran, and for how long."""
 
+import inspect
 import sys
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from time import perf_counter
@@ -13,6 +15,9 @@ MOST_UNTIMED_CALLS = 300
 MOST_UNTIMED_LINES = 20_000
 OUTER_FRAMES = 2
 """The module and its `main`, whose every line is noted."""
+MOST_LIBRARY_CALLS = 5000
+DATA_LIBRARIES = ("numpy", "pandas", "scipy", "sklearn", "networkx", "nltk", "PIL", "json", "yaml", "xml")
+"""They can make millions of Python calls to read one file. Unlike a trainer, they do not run the user's set-up."""
 
 Line = tuple[str, int]
 
@@ -31,8 +36,11 @@ class Lines:
         self._outer: list[FrameType] = []
         self._lines: Counter[int] = Counter()
         self._since = 0.0
+        self._library_calls = 0
+        self._resumption: Any = None
 
     def start(self) -> None:
+        self._cancel_resumption()
         sys.settrace(self._call)
         frames = list(self.sites.frames())[::-1]
         self._open = [(frame, self._line_of(frame)) for frame in frames]
@@ -43,6 +51,7 @@ class Lines:
 
     def stop(self) -> None:
         self._book()
+        self._cancel_resumption()
         sys.settrace(None)
         self._open = []
 
@@ -57,13 +66,37 @@ class Lines:
     def _call(self, frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
         if not (self.sites.files.get(code.co_filename, True) and self.sites.user_file(code.co_filename)):
+            self._library_calls += 1
+            if self._library_calls > MOST_LIBRARY_CALLS:
+                self._sit_out_library(frame)
             return None
+        self._library_calls = 0
         if not self.bucket:
             self._calls[id(code)] += 1
             return self._event if self._calls[id(code)] < MOST_UNTIMED_CALLS else None
         self._book()
         self._open.append((frame, self._line_of(frame)))
         return self._event
+
+    def _sit_out_library(self, frame: FrameType) -> None:
+        """Stop tracing until the call into a data library returns, since it would run several times slower."""
+        self._library_calls, outermost = 0, None
+        caller: FrameType | None = frame
+        while caller and str(caller.f_globals.get("__name__")).partition(".")[0] in DATA_LIBRARIES:
+            outermost, caller = caller, caller.f_back
+        if outermost and not outermost.f_code.co_flags & inspect.CO_GENERATOR and not self._resumption:
+            outermost.f_trace = marker = lambda *_: None  # freed with the frame, which tells us of the return
+            self._resumption = weakref.finalize(marker, self._resume)
+            sys.settrace(None)
+
+    def _resume(self) -> None:
+        self._resumption = None
+        sys.settrace(self._call)
+
+    def _cancel_resumption(self) -> None:
+        if self._resumption:
+            self._resumption.detach()
+            self._resumption = None
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> Any:
         line = self._line_of(frame)
