@@ -44,3 +44,14 @@ def test_saving_and_keeping_everything(lab):
     (growth,) = probe.findings("memory-growth")
     assert growth.line == 15
     assert "`history`" in growth.evidence[1] and len(growth.evidence) == 2
+
+
+def test_a_block_that_runs_too_seldom_to_be_traced(lab):
+    tail = "if step % 15 == 14:\n            torch.save(snapshot, 'last.pt')"
+    slow = "class Slow:\n        def __reduce__(self): return time.sleep(0.1) or (int, ())\n    snapshot = Slow()"
+    text = script("nn.Linear(4, 4)", batch="torch.randn(1, 4)", tail=tail)
+    (finding,) = lab.probe(text.replace("history, recent = [], []", f"import time\n    {slow}")).findings(
+        "slow-housekeeping"
+    )
+    assert (finding.line, finding.title) == (16, "Saving holds training up")
+    assert "every 15 steps" in finding.evidence[0]

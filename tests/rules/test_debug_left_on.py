@@ -51,3 +51,19 @@ def test_distributions_and_a_profiler(lab):
     probe = lab.probe(script("torch.profiler.profile().start()", loss=loss))
     assert [bool(finding.advice) for finding in probe.findings("debug-left-on")] == [False, True]
     assert "1.0, validate_args=False)" in probe.patched(probe.fix("debug-left-on"))
+
+
+def test_distributions_that_only_rollouts_build(lab):
+    probe = lab.probe("""
+        import torch
+        policy = torch.nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(policy.parameters(), lr=0.01)
+        for episode in range(6):
+            for move in range(60):
+                with torch.no_grad():
+                    odds = policy(torch.ones(4)).softmax(0)
+                action = torch.distributions.Categorical(odds).sample()
+            for update in range(4):
+                optimizer.zero_grad(); policy(torch.randn(8, 4)).square().mean().backward(); optimizer.step()
+    """)
+    assert "Categorical(odds, validate_args=False)" in probe.proven("debug-left-on")
