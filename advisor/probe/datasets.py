@@ -63,7 +63,7 @@ def _try_fetching(loader: Any) -> dict[str, Any]:
         "cpu_seconds": min(wall, cpu) / len(samples),
         "deterministic": repeats and random_state == global_random_state(),
         "changes": changed_paths(state, state_of(dataset)),
-        "stages": _time_stages(dataset, indices[: len(samples)]),
+        "stages": _within(_time_stages(dataset, indices[: len(samples)]), wall / len(samples)),
         **_collate(loader, samples),
     }
 
@@ -123,6 +123,13 @@ def _time_stages(dataset: Any, indices: list[int]) -> list[dict[str, Any]]:
     finally:
         pipeline[:] = originals
     return stages
+
+
+def _within(stages: list[dict[str, Any]], fetch_seconds: float) -> list[dict[str, Any]]:
+    """Reading the random state between stages cools the caches, so their times can add up to more than a fetch."""
+    total = sum(stage["seconds"] for stage in stages)
+    scale = fetch_seconds / total if total > fetch_seconds else 1.0
+    return [stage | {"seconds": stage["seconds"] * scale} for stage in stages]
 
 
 def _size(value: Any) -> int | None:
