@@ -52,6 +52,15 @@ class Observer:
         return {}
 
 
+class _LeadIn(Observer):
+    def __init__(self, until: str, beat: Callable[[], None]) -> None:
+        self.until, self.beat = until, beat
+
+    def proceed(self, current: Pass) -> bool:
+        self.beat()
+        return True
+
+
 class Loops:
     def __init__(self) -> None:
         self.observer = Observer()
@@ -60,6 +69,7 @@ class Loops:
         self.cut: list[str] = []
         self.faults: list[str] = []
         self._library = Pass(LIBRARY_LOOP)
+        self._lead_in: _LeadIn | None = None
         setattr(sys, HOOK, self.watch)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._detach)
@@ -67,13 +77,29 @@ class Loops:
     def watch(self, iterable: Iterable[Any], key: str) -> Iterable[Any]:
         if self.muted or threading.current_thread() is not threading.main_thread():
             return iterable
+        if self._lead_in and key == self._lead_in.until:
+            self._end_lead_in()
         current = Pass(key)
-        self.safely(self.observer.enter, current)
+        self.safely(self._listener.enter, current)
         started = perf_counter()
         iterator = iter(iterable)
         current.fetch_seconds = perf_counter() - started
         current.sources = (iterable, iterator)
         return self._follow(current)
+
+    def wait_for(self, key: str, beat: Callable[[], None]) -> None:
+        """Let the script run whole and unobserved until it enters this loop, as while a replay buffer fills."""
+        self._lead_in = _LeadIn(key, beat)
+
+    def _end_lead_in(self) -> None:
+        self._lead_in = None
+        for current in self.stack:  # limits count from the iteration that is under way
+            current.done = 1
+            self.safely(self.observer.enter, current)
+
+    @property
+    def _listener(self) -> Observer:
+        return self._lead_in or self.observer
 
     def library_step(self) -> None:
         self.safely(self.observer.proceed, self._library)
@@ -93,7 +119,7 @@ class Loops:
     def _follow(self, current: Pass) -> Iterator[Any]:
         self.stack.append(current)
         try:
-            while self.safely(self.observer.proceed, current) is not False:
+            while self.safely(self._listener.proceed, current) is not False:
                 yield self._fetch(current)
             current.was_cut = True
             self.cut.append(current.key)
@@ -101,7 +127,7 @@ class Loops:
             pass
         finally:
             self.stack.remove(current)
-            self.safely(self.observer.leave, current)
+            self.safely(self._listener.leave, current)
             current.sources = ()  # lets a loader's workers go when they would have gone
 
     @staticmethod
@@ -113,7 +139,7 @@ class Loops:
         return item
 
     def _detach(self) -> None:
-        self.muted, self.observer = True, Observer()
+        self.muted, self.observer, self._lead_in = True, Observer(), None
 
 
 def _size(value: Any) -> int | None:
