@@ -11,7 +11,7 @@ from rich.console import Console
 import sample_reports as samples
 from advisor.model.report import Cost, Environment, Report
 from advisor.model.trace import TraceProfile
-from advisor_reports import charts, formats
+from advisor_reports import charts, formats, listings
 from advisor_reports.html import MAX_BYTES, render_html
 from advisor_reports.markdown import render_markdown
 from advisor_reports.terminal import print_verdict
@@ -140,3 +140,49 @@ def test_a_loss_that_is_not_finite_breaks_the_curve() -> None:
 )
 def test_numbers(text: str, expected: str) -> None:
     assert text == expected
+
+
+def test_a_fix_timed_on_one_pair_is_on_the_ladder_without_an_interval() -> None:
+    report = samples.large_gain()
+    first = report.trials[0]
+    assert first.measurement
+    single = first.measurement.model_copy(update={"speedup": None, "pairs": 1, "before_ms": 30, "after_ms": 10})
+    report = report.model_copy(
+        update={"trials": [first.model_copy(update={"measurement": single}), *report.trials[1:]]}
+    )
+    rung = charts.ladder(report)[0]
+    assert (rung.speedup.estimate, rung.has_interval) == (3, False)
+    assert f"3.00{formats.TIMES} no interval" in page_text(report, "out")
+
+
+def test_each_phase_is_shown_before_and_after() -> None:
+    report = samples.large_gain()
+    assert report.profile.phases
+    assert f"{formats.milliseconds(report.profile.phases.data_ms)} → 3 ms" in page_text(report, "out")
+
+
+def test_a_leak_is_a_key_figure_without_a_patch_too(render: Renderer) -> None:
+    assert "It would run out in" in render(samples.leak().model_copy(update={"recommended": None}), "out")
+
+
+def test_a_place_in_a_notebook_names_its_cell(render: Renderer) -> None:
+    report = samples.large_gain()
+    findings = [each.model_copy(update={"file": "a.ipynb", "cell": 4, "line": 2}) for each in report.findings]
+    assert "a.ipynb, cell 4, line 2" in render(report.model_copy(update={"findings": findings}), "out")
+
+
+def test_a_diff_names_its_places_and_keeps_code_that_looks_like_a_header() -> None:
+    diff = "--- a/my a.py\t\n+++ b/my a.py\t\n@@ -7,2 +7,1 @@\n--- a/b\n x\n"
+    diff += "--- a/b.ipynb\n+++ b/b.ipynb\n@@ cell 2, line 1 @@\n+y\n"
+    assert listings.diff_lines(diff) == [
+        ("place", "my a.py, line 7"),
+        ("removed", "--- a/b"),
+        ("", " x"),
+        ("place", "b.ipynb, cell 2, line 1"),
+        ("added", "+y"),
+    ]
+
+
+def test_times_to_compare_share_a_unit_where_they_can() -> None:
+    assert formats.times(137_000, 92_600) == ["137 s", "92.6 s"]
+    assert formats.times(2600, 120) == ["2.6 s", "120 ms"]

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from advisor.model.profile import MemoryTrend, Phases
-from advisor.model.report import GateResult, Report, Speedup, Trial
+from advisor.model.report import GateResult, Measurement, Report, Speedup, Trial
 from advisor_reports import formats, wording
+from advisor_reports.verdict import Headline
 
 MAX_POINTS = 200
 
@@ -39,8 +40,20 @@ class Segment:
 @dataclass(frozen=True)
 class Rung:
     label: str
-    fate: wording.Fate
+    fate: Headline
     speedup: Speedup
+    has_interval: bool = True
+    """False after a single pair of runs, where `low` and `high` only repeat the estimate."""
+
+
+@dataclass(frozen=True)
+class PhaseRow:
+    kind: str
+    label: str
+    times: list[str]
+    """Before and, if it was measured, after."""
+    share: float
+    """Of the original's step."""
 
 
 @dataclass(frozen=True)
@@ -63,13 +76,38 @@ def axis(values: Sequence[float], label: Callable[[float], str], finest: float =
     return Axis(first * step, (first + count) * step, ticks)
 
 
+def axis_up_to(end: float, label: Callable[[float], str], finest: float = 0) -> Axis:
+    """From zero to exactly `end`, since room after the data would read as part of it."""
+    rounded = axis([0, end], label, finest)
+    stretch = rounded.high / (end or rounded.high)
+    ticks = [(round(position * stretch, 2), text) for position, text in rounded.ticks if position * stretch < 78]
+    return Axis(0, rounded.high / stretch, [*ticks, (100, label(end))])
+
+
 def step_bars(report: Report) -> dict[str, list[Segment]]:
     """A step's phases before and after the patch, on one scale."""
-    patch = report.recommended
-    steps = {"Original": report.profile.phases, "Patched": patch and patch.phases_after}
-    times = {name: _phase_times(phases) for name, phases in steps.items() if phases}
+    times = _steps(report)
     longest = max((sum(ms for _, _, ms in parts) for parts in times.values()), default=0)
     return {name: stack(parts, longest) for name, parts in times.items()}
+
+
+def phase_rows(report: Report) -> list[PhaseRow]:
+    """The legend of `step_bars`, without the phases that the script lacks."""
+    steps = list(_steps(report).values())
+    total = sum(ms for _, _, ms in steps[0])
+    return [
+        PhaseRow(phase[0][0], phase[0][1], formats.times(*(ms for _, _, ms in phase)), phase[0][2] / (total or 1))
+        for phase in zip(*steps, strict=True)
+        if any(ms for _, _, ms in phase)
+    ]
+
+
+def _steps(report: Report) -> dict[str, list[Part]]:
+    if report.crash or not report.profile.phases:
+        return {}
+    patch = report.recommended
+    steps = {"Original": report.profile.phases, "Patched": patch and patch.phases_after}
+    return {name: _phase_times(phases) for name, phases in steps.items() if phases}
 
 
 def _phase_times(phases: Phases) -> list[Part]:
@@ -95,10 +133,15 @@ def stack(parts: list[Part], full_ms: float) -> list[Segment]:
 
 def ladder(report: Report) -> list[Rung]:
     return [
-        Rung(trial.title, wording.trial_fate(trial, report), trial.measurement.speedup)
+        Rung(trial.title, wording.trial_fate(trial, report), _speedup(measured), measured.speedup is not None)
         for trial in report.trials
-        if trial.measurement and trial.measurement.speedup
+        if (measured := trial.measurement) and measured.after_ms > 0
     ]
+
+
+def _speedup(measured: Measurement) -> Speedup:
+    ratio = measured.before_ms / measured.after_ms
+    return measured.speedup or Speedup(estimate=ratio, low=ratio, high=ratio)
 
 
 def speedup_axis(speedups: Sequence[Speedup]) -> Axis:
@@ -135,7 +178,7 @@ def _plot(series: dict[str, Sequence[Point]], y_label: Callable[[float], str], f
     known = [(x, y) for points in series.values() for x, y in points if y is not None and math.isfinite(y)]
     if not known:
         return None
-    x_axis = axis([x for points in series.values() for x, _ in points], formats.number, finest=1)
+    x_axis = axis_up_to(max(x for points in series.values() for x, _ in points), formats.number, finest=1)
     y_axis = axis([y for _, y in known] + [0] * from_zero, y_label)
     return Plot(x_axis, y_axis, {name: _path(points, x_axis, y_axis) for name, points in series.items()})
 

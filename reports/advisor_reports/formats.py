@@ -27,10 +27,22 @@ def counted(count: int, noun: str) -> str:
 def milliseconds(ms: float | None) -> str:
     if ms is None:
         return NOT_MEASURED
-    for unit, length, used_from in (("h", 3.6e6, 5.4e6), ("min", 6e4, 1.2e5), ("s", 1e3, 999.5), ("ms", 1, 0.1)):
-        if abs(ms) >= used_from:
-            return f"{number(ms / length)} {unit}"
-    return f"{number(ms * 1e3)} µs" if ms else "0 ms"
+    unit, length = _unit(ms)
+    return f"{number(ms / length)} {unit}"
+
+
+def times(*values_ms: float) -> list[str]:
+    """Times to compare, in the unit of the shortest unless the longest would then need four digits."""
+    unit, length = _unit(min(values_ms))
+    if max(values_ms) >= 999.5 * length:
+        return [milliseconds(ms) for ms in values_ms]
+    return [f"{number(ms / length)} {unit}" for ms in values_ms]
+
+
+def _unit(ms: float) -> tuple[str, float]:
+    units = ("h", 3.6e6, 5.4e6), ("min", 6e4, 1.2e5), ("s", 1e3, 999.5), ("ms", 1, 0.1)
+    fitting = ((unit, length) for unit, length, used_from in units if abs(ms) >= used_from)
+    return next(fitting, ("µs", 1e-3) if ms else ("ms", 1))
 
 
 def seconds(value: float | None) -> str:
@@ -93,6 +105,13 @@ def printable(text: str, limit: int) -> str:
 
 def one_line(text: str, limit: int) -> str:
     return printable(" ".join(text.split()), limit)
+
+
+def short_place(place: str, limit: int = 44) -> str:
+    """Without the outer folders of a long path."""
+    while len(place) > limit and "/" in (rest := place.removeprefix("…/")):
+        place = "…/" + rest.partition("/")[2]
+    return place
 
 
 def sentence(text: str) -> str:

@@ -5,13 +5,12 @@ from base64 import b64encode
 from dataclasses import dataclass
 from hashlib import sha256
 from importlib.resources import files
-from textwrap import dedent
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from advisor.model.report import Report
-from advisor_reports import charts, formats, trace_charts, verdict, wording
+from advisor_reports import charts, formats, listings, trace_charts, verdict, wording
 
 MAX_BYTES = 1_000_000
 
@@ -67,16 +66,11 @@ def _environment(limits: Limits) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(charts=charts, trace_charts=trace_charts, limits=limits)
+    environment.globals.update(charts=charts, trace_charts=trace_charts, listings=listings, limits=limits)
     environment.globals.update(formats=formats, verdict=verdict, wording=wording)
-    environment.filters.update(prose=prose, shell=shlex.join, dedented=_dedented)
+    environment.filters.update(prose=prose, shell=shlex.join)
     return environment
 
 
 def _asset(name: str) -> Markup:
     return Markup((files("advisor_reports") / "templates" / name).read_text(encoding="utf-8"))
-
-
-def _dedented(excerpt: list[tuple[int, str]]) -> list[tuple[int, str]]:
-    lines = dedent("\n".join(code.rstrip() for _, code in excerpt)).split("\n")
-    return [(number, line) for (number, _), line in zip(excerpt, lines, strict=False)]

@@ -59,10 +59,10 @@ def _finding(case: wording.Case) -> str:
     finding, fate = case.finding, case.fate
     place = f" at {_code(case.place)}" if case.place else ""
     effect = f" ({case.trials[0].effect})" if case.trials and case.trials[0].gate else ""
-    reason = f": {_prose(fate.reason)}" if fate.reason else ""
+    reason = f": {_prose(fate.detail)}" if fate.detail else ""
     return (
         f"**{_prose(finding.title)}**{place} ({_code(finding.rule)}): {_prose(case.cost)}\n"
-        f"  - {fate.label}{effect}{reason}"
+        f"  - {fate.title}{effect}{reason}"
     )
 
 

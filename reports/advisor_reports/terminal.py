@@ -47,8 +47,8 @@ def _findings(report: Report) -> Iterator[Text]:
         finding, fate = case.finding, case.fate
         parts = [_text(case.place, "cyan"), _text(finding.title, "bold"), _text(f"[{finding.rule}]", "dim")]
         yield Text(f"{case.number}. ") + Text("  ").join(part for part in parts if part)
-        label = fate.label + (" (precision)" if case.trials and case.trials[0].effect == "precision" else "")
-        outcome = _text(label, _COLOURS[fate.tone]) + _text(f": {fate.reason}" if fate.reason else "", limit=200)
+        label = fate.title + (" (precision)" if case.trials and case.trials[0].effect == "precision" else "")
+        outcome = _text(label, _COLOURS[fate.tone]) + _text(f": {fate.detail}" if fate.detail else "", limit=200)
         yield Text(f"   {case.cost}. ") + outcome
     if len(cases) > MAX_FINDINGS:
         yield _text(f"{len(cases) - MAX_FINDINGS} more in the report.", "dim")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from advisor.model.trace import GpuProfile, Span, SpanKind, Timeline
 from advisor_reports import formats
-from advisor_reports.charts import Axis, Segment, axis, stack
+from advisor_reports.charts import Axis, Segment, axis_up_to, stack
 
 # More than the trace reader keeps in a lane. It bounds the page, whoever wrote the report.
 MAX_SPANS = 200
@@ -29,18 +29,10 @@ class Lanes:
 
 def step_lanes(timeline: Timeline) -> Lanes:
     spans = {"Host": timeline.host, "Syncs": timeline.syncs, "GPU": timeline.device, "Network": timeline.communication}
-    clock = _clock(timeline.step_ms)
+    clock = axis_up_to(timeline.step_ms, formats.milliseconds)
     lanes = {name: [_segment(span, clock) for span in _longest(lane)] for name, lane in spans.items() if lane}
     shown = {segment.kind for lane in lanes.values() for segment in lane}
     return Lanes(clock, lanes, {kind: label for kind, label in SPAN_KINDS.items() if kind in shown})
-
-
-def _clock(step_ms: float) -> Axis:
-    """An axis that ends with the step, since room after it would read as idle time."""
-    rounded = axis([0, step_ms], formats.milliseconds)
-    stretch = rounded.high / (step_ms or rounded.high)
-    ticks = [(round(position * stretch, 2), label) for position, label in rounded.ticks if position * stretch < 75]
-    return Axis(0, rounded.high / stretch, [*ticks, (100, formats.milliseconds(step_ms))])
 
 
 def _longest(spans: list[Span]) -> list[Span]:

@@ -19,6 +19,8 @@ NOTABLE_START_UP_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Headline:
+    """What became of a whole check, of a finding or of a fix."""
+
     title: str
     detail: str
     tone: Tone
@@ -40,9 +42,7 @@ def headline(report: Report) -> Headline:
         return _gain(report.recommended)
     found = counted(len(report.findings), "finding") if report.findings else "No findings"
     if report.kind == "trace":
-        busy = report.summary.gpu_busy_share
-        idle = "" if busy is None else f"The GPU is idle {formats.percent(1 - busy)} of the time. "
-        return Headline(f"{found} in this trace", f"{idle}No fix was run or timed.", "neutral")
+        return _trace(report.summary.gpu_busy_share, found)
     if report.optional:
         fixes = counted(len(report.optional), "opt-in fix")
         return Headline(f"{found}, {fixes}", "Nothing is recommended by default: the choice is yours.", "warning")
@@ -50,7 +50,15 @@ def headline(report: Report) -> Headline:
         return Headline(f"{found}, no proven gain", "No patch is recommended. Each finding says why.", "neutral")
     passed = sum(outcome.state == "passed" for outcome in report.rules)
     title = "No findings so far" if report.interrupted else found
-    return Headline(title, f"{counted(passed, 'rule')} of {len(report.rules)} passed.", "neutral")
+    others = " The others do not apply, or could not be judged." * (passed < len(report.rules))
+    return Headline(title, f"{passed} of {counted(len(report.rules), 'rule')} passed.{others}", "neutral")
+
+
+def _trace(busy_share: float | None, found: str) -> Headline:
+    if busy_share is None:
+        return Headline(f"{found} in this trace", "No fix was run or timed.", "neutral")
+    title = f"The GPU is idle {formats.percent(1 - busy_share)} of the time"
+    return Headline(title, f"{found} in this trace. No fix was run or timed.", "neutral")
 
 
 def _gain(patch: Recommendation) -> Headline:
@@ -58,9 +66,9 @@ def _gain(patch: Recommendation) -> Headline:
     if patch.gain == "memory":
         return Headline(f"A memory leak, freed with {fixes}", "No speed-up is claimed.", "good")
     measured = patch.measurement
+    before, after = formats.times(measured.before_ms, measured.after_ms)
     detail = (
-        f"A steady {measured.unit} takes {formats.milliseconds(measured.after_ms)} "
-        f"instead of {formats.milliseconds(measured.before_ms)}, "
+        f"A steady {measured.unit} takes {after} instead of {before}, "
         f"confirmed on {counted(measured.pairs, 'new pair')} of runs."
     )
     return Headline(f"{formats.ratio(patch.speedup.estimate)} faster with {fixes}", detail, "good")
@@ -69,13 +77,14 @@ def _gain(patch: Recommendation) -> Headline:
 def key_figures(report: Report) -> list[Figure]:
     """What the patch changes or, without one, how the script runs today."""
     patch = report.recommended
+    leak = _leak_figures(report.profile.memory)
     if patch is None:
-        return original_figures(report)
+        return [] if report.crash else original_figures(report) + leak  # one cold step says nothing of the script
     memory = _memory_figures(patch.measurement)
     if patch.gain == "memory":
-        return memory + _leak_figures(report.profile.memory)
+        return memory + leak
     speedup = Figure("Speed-up", formats.ratio(patch.speedup.estimate), f"interval {formats.interval(patch.speedup)}")
-    return [speedup, *memory, *_job_figures(patch)]
+    return [speedup, *memory, *_job_figures(patch), *leak]
 
 
 def original_figures(report: Report) -> list[Figure]:
@@ -99,9 +108,8 @@ def _job_figures(patch: Recommendation) -> list[Figure]:
     before, after = patch.job_seconds_before, patch.job_seconds_after
     if before is not None and after is not None:
         change = f"{formats.seconds(abs(before - after))} {'less' if after <= before else 'more'}"
-        figures.append(
-            Figure("Whole job, projected", change, f"{formats.seconds(after)}, was {formats.seconds(before)}")
-        )
+        was, now = formats.times(before * 1e3, after * 1e3)
+        figures.append(Figure("Whole job, projected", change, f"{now}, was {was}"))
     if (one_off := patch.measurement.one_off_seconds) >= NOTABLE_START_UP_SECONDS:
         figures.append(Figure("Start-up", f"{formats.seconds(one_off)} more", "once a run"))
     return figures

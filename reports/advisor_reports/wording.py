@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from advisor.model.base import Effect, place
 from advisor.model.profile import MemoryTrend
-from advisor.model.report import Finding, OptionalFix, Report, RuleState, Trial, TrialState
+from advisor.model.report import Finding, Measurement, OptionalFix, Report, RuleState, Trial, TrialState, Verdict
 from advisor_reports import formats
-from advisor_reports.verdict import Tone
+from advisor_reports.verdict import Headline, Tone
+
+MOST_RULES_NAMED = 10
 
 EFFECTS: dict[Effect, str] = {
     "exact": "the same numbers, as closely as two runs of the original agree",
@@ -23,6 +25,13 @@ ISOLATION = {
     "mirror": "mirror (best effort): runs used a copy of the project, but the kernel did not guard other files",
 }
 
+_VERDICTS: dict[Verdict, str] = {
+    "faster": "which is faster",
+    "slower": "which is slower",
+    "same": "which is the same speed",
+    "inconclusive": "which is inconclusive on its own",
+}
+
 # From the most useful end that a fix can meet to the least.
 _STATES: dict[TrialState, tuple[str, Tone]] = {
     "kept": ("In the patch", "good"),
@@ -35,13 +44,6 @@ _STATES: dict[TrialState, tuple[str, Tone]] = {
 
 
 @dataclass(frozen=True)
-class Fate:
-    label: str
-    tone: Tone
-    reason: str
-
-
-@dataclass(frozen=True)
 class Case:
     """A finding with the fixes that were tried for it."""
 
@@ -51,7 +53,7 @@ class Case:
     cost: str
     why: str
     trials: list[Trial]
-    fate: Fate
+    fate: Headline
 
 
 def cases(report: Report) -> list[Case]:
@@ -71,17 +73,17 @@ def period(report: Report) -> str:
     return "the trace" if report.kind == "trace" and report.summary.steps is None else "a step"
 
 
-def trial_fate(trial: Trial, report: Report) -> Fate:
+def trial_fate(trial: Trial, report: Report) -> Headline:
     if trial.state == "kept" and not (report.recommended and trial.rule in report.recommended.rules):
-        return Fate("Not confirmed", "neutral", "It won its trial, but is in no patch confirmed on new runs.")
+        return Headline("Not confirmed", "It won its trial, but is in no patch confirmed on new runs.", "neutral")
     label, tone = _STATES[trial.state]
-    return Fate(label, tone, trial.reason)
+    return Headline(label, trial.reason, tone)
 
 
-def _untried_fate(finding: Finding) -> Fate:
+def _untried_fate(finding: Finding) -> Headline:
     if finding.declined:
-        return Fate("Not patched", "neutral", finding.declined)
-    return Fate("Advice", "neutral", finding.advice) if finding.advice else Fate("No fix tried", "neutral", "")
+        return Headline("Not patched", finding.declined, "neutral")
+    return Headline("Advice", finding.advice, "neutral") if finding.advice else Headline("No fix tried", "", "neutral")
 
 
 def _place(finding: Finding) -> str:
@@ -122,6 +124,8 @@ def gaps(report: Report) -> list[str]:
 
 def _rules_in(state: RuleState, label: str, report: Report) -> str:
     rules = [outcome.rule for outcome in report.rules if outcome.state == state]
+    if state == "not measured" and len(rules) > MOST_RULES_NAMED:
+        return f"{label}: {len(rules)} rules. The HTML report lists them under Details, each with why."
     return f"{label}: {', '.join(rules)}." if rules else ""
 
 
@@ -143,13 +147,27 @@ def crash_message(traceback: str) -> str:
     return next((line for line in lines[1:] if line[:1].strip()), lines[0] if lines else "")
 
 
+def memory_peak(trend: MemoryTrend) -> str:
+    """Why the peak lies above the curve."""
+    counts = "within steps and with loaded libraries" if trend.device == "host" else "within steps"
+    return f"The curve is what stays between steps. The peak, {counts}, was {formats.size(trend.peak_bytes)}."
+
+
+def timing(measured: Measurement) -> str:
+    before, after = formats.times(measured.before_ms, measured.after_ms)
+    change = f"A steady {measured.unit} went from {before} to {after}"
+    if measured.speedup is None:
+        return f"{change} in {formats.counted(measured.pairs, 'pair')} of runs, which gives no interval."
+    pairs = formats.counted(measured.pairs, "pair")
+    return f"{change} over {pairs} of runs: {formats.speedup(measured.speedup)}, {_VERDICTS[measured.verdict]}."
+
+
 def memory_outlook(trend: MemoryTrend) -> str:
-    peak = f"The peak was {formats.size(trend.peak_bytes)}."
     if trend.growth_bytes_per_step is None:
-        return f"{peak} Too few steps were seen to tell a trend."
+        return "Too few steps were seen to tell a trend."
     if trend.growth_bytes_per_step <= 0:
-        return f"{peak} It levels off."
-    growth = f"{peak} It grows by {formats.size(trend.growth_bytes_per_step)} a step"
+        return "It levels off."
+    growth = f"It grows by {formats.size(trend.growth_bytes_per_step)} a step"
     if trend.steps_until_full is None:
         return f"{growth}."
     capacity = f"all {formats.size(trend.capacity_bytes)}" if trend.capacity_bytes else "the memory"
