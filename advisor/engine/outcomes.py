@@ -8,7 +8,7 @@ from advisor.engine.evidence import Evidence, NotApplicable, NotMeasured
 from advisor.engine.rule import Fix, Problem, Rule
 from advisor.model.base import Site
 from advisor.model.report import Finding, RuleOutcome, RuleState
-from advisor.patching.compose import split_lines
+from advisor.patching.compose import LINES
 from advisor.patching.source import Declined
 
 IGNORE_COMMENT = re.compile(r"#\s*advisor:\s*ignore(?:\[([^\]]*)\])?")
@@ -82,7 +82,7 @@ def _written_up(rule: Rule, problem: Problem, evidence: Evidence) -> tuple[Findi
 
 
 def _lines(site: Site | None, evidence: Evidence) -> list[str]:
-    return split_lines(evidence.project.text(site.file)) if site and evidence.probed else []
+    return LINES.findall(evidence.project.text(site.file)) if site and evidence.probed else []
 
 
 def _is_ignored(rule: Rule, site: Site | None, evidence: Evidence) -> bool:
