@@ -171,7 +171,7 @@ def last_gated(report: Report) -> Trial | None:
 def loss_plot(gate: GateResult) -> Plot | None:
     curves = {"original": gate.losses_before, "patched": gate.losses_after}
     series = {name: list(enumerate(losses, 1)) for name, losses in curves.items() if len(losses) > 1}
-    return _plot(dict(series), lambda value: f"{value:.4g}")
+    return _plot(dict(series), lambda value: f"{value:.6g}")
 
 
 def _plot(series: dict[str, Sequence[Point]], y_label: Callable[[float], str], from_zero: bool = False) -> Plot | None:

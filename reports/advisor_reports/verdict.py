@@ -57,8 +57,8 @@ def headline(report: Report) -> Headline:
 def _trace(busy_share: float | None, found: str) -> Headline:
     if busy_share is None:
         return Headline(f"{found} in this trace", "No fix was run or timed.", "neutral")
-    title = f"The GPU is idle {formats.percent(1 - busy_share)} of the time"
-    return Headline(title, f"{found} in this trace. No fix was run or timed.", "neutral")
+    title = f"The trace shows the GPU {formats.percent(1 - busy_share)} idle"
+    return Headline(title, f"{found}. No fix was run or timed.", "neutral")
 
 
 def _gain(patch: Recommendation) -> Headline:
@@ -84,7 +84,7 @@ def key_figures(report: Report) -> list[Figure]:
     if patch.gain == "memory":
         return memory + leak
     speedup = Figure("Speed-up", formats.ratio(patch.speedup.estimate), f"interval {formats.interval(patch.speedup)}")
-    return [speedup, *memory, *_job_figures(patch), *leak]
+    return [speedup, *memory, *_job_figures(patch), *leak[-1:]]
 
 
 def original_figures(report: Report) -> list[Figure]:
@@ -133,7 +133,7 @@ def _leak_figures(trends: list[MemoryTrend]) -> list[Figure]:
         return []
     figures = [Figure("Original grows by", formats.size(leak.growth_bytes_per_step), "a step")]
     if leak.steps_until_full is not None:
-        figures.append(Figure("It would run out in", counted(leak.steps_until_full, "step"), "projected"))
+        figures.append(Figure("Memory runs out in", counted(leak.steps_until_full, "step"), "as it is, projected"))
     return figures
 
 

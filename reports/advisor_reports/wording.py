@@ -125,7 +125,7 @@ def gaps(report: Report) -> list[str]:
 def _rules_in(state: RuleState, label: str, report: Report) -> str:
     rules = [outcome.rule for outcome in report.rules if outcome.state == state]
     if state == "not measured" and len(rules) > MOST_RULES_NAMED:
-        return f"{label}: {len(rules)} rules. The HTML report lists them under Details, each with why."
+        return f"{label}: {len(rules)} rules, listed with the reasons at the end of report.html."
     return f"{label}: {', '.join(rules)}." if rules else ""
 
 
