@@ -1,5 +1,6 @@
 """Tries a loader's dataset on a few samples: what a fetch costs, and whether it is random or has state."""
 
+import contextlib
 import pickle
 import sys
 from time import perf_counter, thread_time
@@ -50,9 +51,11 @@ def _try_fetching(loader: Any) -> dict[str, Any]:
     digests, samples, wall, cpu = [], [], 0.0, 0.0
     dataset[indices[-1]]  # the first fetch is slow
     for index in indices:
+        queued = _seconds_queued()
         started, cpu_started = perf_counter(), thread_time()  # other threads spin, which would pass for work
         samples.append(dataset[index])
-        wall, cpu = wall + perf_counter() - started, cpu + thread_time() - cpu_started
+        elapsed, worked = perf_counter() - started, thread_time() - cpu_started
+        wall, cpu = wall + max(min(worked, elapsed), elapsed - (_seconds_queued() - queued)), cpu + worked
         digests.append(digest(samples[-1]))
         if wall > MOST_SECONDS:
             break
@@ -66,6 +69,13 @@ def _try_fetching(loader: Any) -> dict[str, Any]:
         "stages": _within(_time_stages(dataset, indices[: len(samples)]), wall / len(samples)),
         **_collate(loader, samples),
     }
+
+
+def _seconds_queued() -> float:
+    """How long this thread has waited for a core. On a busy machine that would pass for waiting on I/O."""
+    with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb") as statistics:
+        return int(statistics.read().split()[1]) / 1e9
+    return 0.0
 
 
 def _collate(loader: Any, samples: list[Any]) -> dict[str, Any]:
