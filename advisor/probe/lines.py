@@ -83,6 +83,8 @@ class Lines:
         self._library_calls, outermost = 0, None
         caller: FrameType | None = frame
         while caller and str(caller.f_globals.get("__name__")).partition(".")[0] in DATA_LIBRARIES:
+            if caller.f_code.co_name == "<module>":  # a stored ImportError may keep an import's frames for good
+                return
             outermost, caller = caller, caller.f_back
         if outermost and not outermost.f_code.co_flags & inspect.CO_GENERATOR and not self._resumption:
             outermost.f_trace = marker = lambda *_: None  # freed with the frame, which tells us of the return

@@ -33,7 +33,8 @@ def needless_grad(evidence: Evidence) -> Iterator[Problem]:
     wasted = [(call, site) for call in evidence.survey.forwards if (site := _waste_site(evidence, call, shared))]
     if wasted:
         worst, site = max(wasted, key=lambda each: each[0].saved_bytes * each[0].graphs)
-        name, fate = evidence.survey.models[worst.model].name, "thrown away" if worst.used else "never computed"
+        name = _model_name(evidence, [call for call, where in wasted if str(where) == str(site)])
+        fate = "thrown away" if worst.used else "never computed"
         yield Problem(
             site=site,
             title=f"`{name}` builds a graph whose gradients are {fate}",
@@ -59,11 +60,17 @@ def _what_is_kept(evidence: Evidence, wasted: list[tuple[Forward, Site]]) -> lis
         by_line.setdefault(str(site), []).append(call)
     facts = []
     for where, calls in by_line.items():
-        names = ", ".join(dict.fromkeys(f"`{evidence.survey.models[call.model].name}`" for call in calls))
         size = sum({(call.model, call.stack[0].line): call.saved_bytes for call in calls}.values())
         shown = f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size:,} bytes"
-        facts.append(f"Each call of {names} at {where} keeps {shown} for a backward pass.")
+        facts.append(f"Each call of `{_model_name(evidence, calls)}` at {where} keeps {shown} for a backward pass.")
     return facts
+
+
+def _model_name(evidence: Evidence, calls: list[Forward]) -> str:
+    """What the called layers are all part of."""
+    names = [evidence.survey.models[call.model].name for call in calls]
+    common = takewhile(lambda parts: len(set(parts)) == 1, zip(*(name.split(".") for name in names), strict=False))
+    return ".".join(parts[0] for parts in common) or names[0]
 
 
 def _is_wasted(call: Forward, run: Observed) -> bool:

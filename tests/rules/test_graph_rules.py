@@ -176,7 +176,8 @@ for x in batches:
     optimizer.zero_grad(); policy(x).square().mean().backward(); optimizer.step()
 """
         probe = lab.probe(SETUP + script)
-        assert len(probe.findings("needless-grad")[0].evidence) == 2
+        facts = probe.findings("needless-grad")[0].evidence
+        assert [fact.split("`")[1] for fact in facts] == ["policy", "policy.body"]
         patched = probe.proven("needless-grad")
         assert patched.count("no_grad") == 1
         assert "with torch.no_grad():\n        scores = policy.forward(x)\n        features =" in patched
