@@ -48,8 +48,10 @@ class Follower:
         if depth > DEEPEST:
             return None
         key = _last_key(source, node)
-        reads_a_key = not isinstance(node, cst.Name) or self._is_filled_by_hydra(place)
-        outside = self._from_outside(source, node, key, value) if key and reads_a_key else None
+        if key and (nodes := self._nodes_filling(place, key)):
+            filled = {self.hydra.origin_in(each, key, value) for each in nodes} - {None}
+            return filled.pop() if len(filled) == 1 else None
+        outside = None if isinstance(node, cst.Name) or not key else self._from_outside(source, node, key, value)
         inside = (self.origin(earlier, value, depth + 1) for earlier in self.definitions(place))
         found = outside or next(filter(None, inside), None)
         return found.through(key) if found and key else found
@@ -73,17 +75,19 @@ class Follower:
                 returned = (each.value for each in other.find(cst.Return, function) if self._ran(other, each))
                 yield from (Place(other, value) for value in returned if value)
 
-    def _is_filled_by_hydra(self, place: Place) -> bool:
-        """Whether the name is a parameter of a function that `instantiate` called."""
-        scope = place.source.scope(place.node)
-        if not (self.run.hydra and place.callers and isinstance(scope, cst.FunctionDef)):
-            return False
-        name, caller = place.source.code(place.node), self.project.source(place.callers[0].file)
-        calls = [node for node in caller.expressions_at(place.callers[0]) if isinstance(node, cst.Call)]
-        by_hydra = (
-            calls and (caller.qualified(calls[0].func) or "").startswith("hydra.") and not argument(calls[0], name)
-        )
-        return bool(by_hydra) and any(p.name.value == name for p in place.source.find(cst.Param, scope.params))
+    def _nodes_filling(self, place: Place, key: str) -> list[str]:
+        """The nodes whose `_target_` is the code that reads `key` here, as a parameter or a hyperparameter."""
+        source, function = place.source, place.source.scope(place.node)
+        if not self.run.hydra or not isinstance(function, cst.FunctionDef):
+            return []
+        owner, code = source.scope(function), source.code(place.node)
+        is_parameter = any(param.name.value == code for param in source.find(cst.Param, function.params))
+        if isinstance(owner, cst.ClassDef):
+            reads = code.startswith("self.hparams") or (is_parameter and function.name.value == "__init__")
+            nodes = self.hydra.nodes_building(owner.name.value) if reads else []
+        else:
+            nodes = self.hydra.nodes_building(function.name.value) if is_parameter else []
+        return [node for node in nodes if self.hydra.holds(node, key)]
 
     def _ran(self, source: Source, node: cst.CSTNode) -> bool:
         executed = self.run.executed.get(source.file)

@@ -57,15 +57,14 @@ class HydraConfig:
         best = _closest(code, [node for node in self._homes if _shared_tail(code, node)])
         return best[0] if len(best) == 1 else None
 
+    def nodes_building(self, name: str) -> list[str]:
+        """Those whose `_target_` is a class or function of this name."""
+        targets = {node: self.entries.get(_joined(node, "_target_")) for node in self._homes}
+        return [node for node, target in targets.items() if target and str(target.value).endswith(f".{name}")]
+
     def partial_of(self, class_name: str) -> str | None:
         """The one node that is a `_partial_` of the class."""
-        nodes = [
-            node
-            for node in self._homes
-            if self.origin(_joined(node, "_partial_"), True)
-            and (target := self.entries.get(_joined(node, "_target_")))
-            and str(target.value).endswith(f".{class_name}")
-        ]
+        nodes = [node for node in self.nodes_building(class_name) if self.origin_in(node, "_partial_", True)]
         return nodes[0] if len(nodes) == 1 else None
 
     def holds(self, node: str, name: str) -> bool:

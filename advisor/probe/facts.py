@@ -4,10 +4,11 @@ import copy
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 from .frameworks import hydra, supply
+from .frameworks.copies import replace_copies
 from .frameworks.owners import Owners
 from .imports import when_imported, wrap
 from .session import Session
@@ -39,7 +40,7 @@ class Facts:
         self.hydra_layers: list[dict[str, str]] = []
         hydra.watch_layers(self.hydra_layers)
         work.before.append(self._see)
-        when_imported("safetensors.torch", lambda module: self._watch_saving(module, "save_file"))
+        when_imported("safetensors.torch", self._watch_safetensors)
         when_imported("torch", self._install)
         when_imported("argparse", self._watch_options)
         sys.addaudithook(self._audit)
@@ -76,6 +77,11 @@ class Facts:
 
         self._watch_saving(torch, "save")
 
+    def _watch_safetensors(self, module: Any) -> None:
+        original = module.save_file
+        self._watch_saving(module, "save_file")
+        replace_copies(original, module.save_file, "safe_save_file")
+
     def _watch_saving(self, module: Any, name: str) -> None:
         @wrap(module, name)
         def _(save: Any, *args: Any, **kwargs: Any) -> None:
@@ -99,18 +105,9 @@ class Facts:
 
     def _describe_loader(self, loader: Any) -> Fact:
         place, data = self._place_of(loader), self.work.torch.utils.data
-        # One call of a trainer's builds the loaders for both training and evaluation.
-        call = (
-            identity(self.sites.stack()),
-            place["supply"].get("key"),
-            place.get("by_trainer") and type(loader.sampler),
-        )
-        datasets = self._datasets_at.setdefault(call, [])
-        if id(loader.dataset) not in datasets and len(datasets) < MOST_DATASETS_AT_A_SITE:
-            datasets.append(id(loader.dataset))
-        number = datasets.index(id(loader.dataset)) if id(loader.dataset) in datasets else len(datasets) - 1
-        fact = self.loaders.setdefault((call, number), {**place, "built": 0, "batches": 0})
-        fact["built"] += 1
+        key = self._key_in_trainer(loader, place) if place.get("by_trainer") else self._key_at_call(loader, place)
+        fact = self.loaders.setdefault(key, {**place, "built": 0, "batches": 0})
+        fact["built"] = 1 if place.get("by_trainer") else fact["built"] + 1
         fact.update(
             type=type_name(loader),
             dataset_type=type_name(loader.dataset),
@@ -124,6 +121,18 @@ class Facts:
             is_stream=isinstance(loader.dataset, data.IterableDataset),
         )
         return fact
+
+    def _key_at_call(self, loader: Any, place: Fact) -> Any:
+        call = identity(place["stack"]), place["supply"].get("key")
+        datasets = self._datasets_at.setdefault(call, [])
+        if id(loader.dataset) not in datasets and len(datasets) < MOST_DATASETS_AT_A_SITE:
+            datasets.append(id(loader.dataset))
+        return call, datasets.index(id(loader.dataset)) if id(loader.dataset) in datasets else len(datasets) - 1
+
+    def _key_in_trainer(self, loader: Any, place: Fact) -> Any:
+        """The Trainer builds a loader for each evaluation, unless its workers persist. Either way it counts as one."""
+        size = len(loader.dataset) if isinstance(loader.dataset, Sized) else id(loader.dataset)
+        return identity(place["stack"]), type(loader.sampler), type(loader.dataset), size
 
     def _note_optimizer(self, optimizer: Any) -> None:
         if not any(known is optimizer for known, _ in self.optimizers):

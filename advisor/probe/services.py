@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from .frameworks import follow_frameworks
+from .frameworks.copies import replace_copies
 from .imports import when_imported, wrap
 from .spec import Spec
 
@@ -68,6 +69,7 @@ def _no_uploads(api: Any) -> None:
     from unittest.mock import MagicMock
 
     for name in HUB_WRITES:
+        replace_copies(getattr(api, name, None), MagicMock(name=name), name)
         for owner in (api.HfApi, api):
             setattr(owner, name, MagicMock(name=name))
 

@@ -63,8 +63,7 @@ def can_persist(evidence: Evidence, loader: Loader) -> bool:
         each.dataset and not each.has_worker_init and not change_after_setup(evidence, each.dataset)
         for each in built_by_the_same_call(evidence, loader)
     )
-    # The Trainer builds its loader for each evaluation, unless workers are persistent.
-    return (loader.built == 1 or loader.by_trainer) and loader.passes > 1 and all(unchanged)
+    return loader.built == 1 and loader.passes > 1 and all(unchanged)
 
 
 def configure(evidence: Evidence, settings: dict[int, Setting]) -> Change:
