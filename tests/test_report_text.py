@@ -162,7 +162,7 @@ def test_each_phase_is_shown_before_and_after() -> None:
 
 
 def test_a_leak_is_a_key_figure_without_a_patch_too(render: Renderer) -> None:
-    assert "Memory runs out in" in render(samples.leak().model_copy(update={"recommended": None}), "out")
+    assert "Unfixed, memory lasts" in render(samples.leak().model_copy(update={"recommended": None}), "out")
 
 
 def test_a_place_in_a_notebook_names_its_cell(render: Renderer) -> None:

@@ -133,7 +133,7 @@ def _leak_figures(trends: list[MemoryTrend]) -> list[Figure]:
         return []
     figures = [Figure("Original grows by", formats.size(leak.growth_bytes_per_step), "a step")]
     if leak.steps_until_full is not None:
-        figures.append(Figure("Memory runs out in", counted(leak.steps_until_full, "step"), "as it is, projected"))
+        figures.append(Figure("Unfixed, memory lasts", counted(leak.steps_until_full, "step"), "projected"))
     return figures
 
 
