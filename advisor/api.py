@@ -16,6 +16,7 @@ from advisor.model.profile import ModelProfile
 from advisor.model.report import Report, Speedup
 from advisor.patching import apply as patching
 from advisor.patching.apply import Change
+from advisor.settings import settings_for
 from advisor.trace import run_trace
 
 __all__ = [
@@ -64,23 +65,28 @@ def check(
     *,
     module: bool = False,
     out: PathLike | None = None,
-    budget: float = 120,
-    timeout: float = 180,
-    select: Sequence[str] = (),
-    ignore: Sequence[str] = (),
+    budget: float | None = None,
+    timeout: float | None = None,
+    select: Sequence[str] | None = None,
+    ignore: Sequence[str] | None = None,
     isolation: Tier | None = None,
-    nproc_per_node: int = 1,
+    nproc_per_node: int | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Result:
-    """Probe a script, a notebook or, with `module`, a module. Try fixes for what is slow, and write a report."""
+    """Probe a script, a notebook or, with `module`, a module. Try fixes for what is slow, and write a report.
+
+    An option that is None comes from `[tool.advisor]`, or else has the command's default.
+    """
+    given = {"budget": budget, "timeout": timeout, "select": select, "ignore": ignore, "isolation": isolation}
+    settings = settings_for(Path.cwd(), nproc_per_node=nproc_per_node, **given)
     report, folder = run_check(
-        job_for(os.fspath(script), _words(arguments, "arguments"), module, nproc_per_node),
+        job_for(os.fspath(script), _words(arguments, "arguments"), module, settings.nproc_per_node),
         out=Path(out) if out else None,
-        budget=budget,
-        timeout=timeout,
-        select=_words(select, "select"),
-        ignore=_words(ignore, "ignore"),
-        isolation=isolation,
+        budget=settings.budget,
+        timeout=settings.timeout,
+        select=settings.select,
+        ignore=settings.ignore,
+        isolation=settings.isolation,
         progress=progress,
     )
     if report.interrupted:

@@ -136,3 +136,33 @@ def test_a_candidate_that_crashes_hangs_or_is_killed_is_rejected_with_its_reason
     assert recommended is None
     for trial, reason in zip(trials, fates.values(), strict=True):
         assert trial.state == "rejected" and reason in trial.reason
+
+
+DEEP = """
+    import torch
+    from torch import nn
+
+    layers = [each for _ in range(20) for each in (nn.Linear(256, 256), nn.BatchNorm1d(256), nn.ReLU())]
+    model = nn.Sequential(*layers, nn.Linear(256, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(12):
+        x = torch.randn(32, 256)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x).float(), torch.arange(32) % 10).backward()
+        optimizer.step()
+"""
+
+
+def test_a_net_that_amplifies_rounding_is_held_to_its_own_sensitivity(lab):
+    probe = lab.probe(DEEP)
+    bench, half = probe.bench(), "torch.autocast('cpu')(model)(x)"
+
+    def same_result(effect, code):
+        checks = bench.check([], planted(probe, effect, "model(x)", code)).checks
+        return next(check for check in checks if check.name == "Same result")
+
+    good = same_result("precision", half)
+    assert good.passed and "one rounding" in good.detail, good.detail
+    assert not same_result("rounding", half).passed
+    for factor in (0, 3):  # the same loss, with other gradients
+        assert not same_result("precision", f"(out := {half}).detach() + {factor} * (out - out.detach())").passed

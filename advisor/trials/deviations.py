@@ -18,6 +18,9 @@ class Deviation:
     outputs: float
     gradients: float
     updates: float
+    gradient_sizes: float = 0
+    update_size: float = 0
+    """The last two compare norms alone, which hold even where rounding turns a gradient's direction."""
 
     def within(self, allowed: "Deviation") -> bool:
         return all(value <= limit for value, limit in zip(vars(self).values(), vars(allowed).values(), strict=True))
@@ -25,8 +28,17 @@ class Deviation:
     def widened(self, noise: "Deviation", factor: float) -> "Deviation":
         return Deviation(*(a + factor * b for a, b in zip(vars(self).values(), vars(noise).values(), strict=True)))
 
+    def within_sensitivity(self, allowed: "Deviation", jittered: "Deviation") -> bool:
+        """Whether rounding explains it, given how far the original moves when its weights are rounded."""
+        limits = zip(vars(allowed).values(), vars(jittered).values(), vars(MOST_FROM_ROUNDING).values(), strict=True)
+        return self.within(Deviation(*(max(least, min(JITTER_FACTOR * seen, most)) for least, seen, most in limits)))
+
     def __str__(self) -> str:
-        return ", ".join(f"{name} {value:.1e}" for name, value in vars(self).items())
+        return ", ".join(f"{name.replace('_', ' ')} {value:.1e}" for name, value in vars(self).items())
+
+
+JITTER_FACTOR = 3
+MOST_FROM_ROUNDING = Deviation(loss=3e-2, outputs=0.6, gradients=3, updates=3, gradient_sizes=0.75, update_size=0.5)
 
 
 def are_identical(before: GateRun, after: GateRun) -> bool:
@@ -41,8 +53,25 @@ def are_identical(before: GateRun, after: GateRun) -> bool:
 def deviation(before: GateRun, after: GateRun, anchored: int) -> Deviation:
     steps = list(zip(before.computed[:anchored], after.computed[:anchored], strict=False))
     if not steps:
-        return Deviation(math.inf, math.inf, math.inf, math.inf)
-    return Deviation(*(max(measure(a, b) for a, b in steps) for measure in (_loss, _outputs, _gradients, _updates)))
+        return Deviation(*[math.inf] * 6)
+    measures = (_loss, _outputs, _gradients, _updates, _gradient_sizes, _update_size)
+    return Deviation(*(max(measure(a, b) for a, b in steps) for measure in measures))
+
+
+def draw_alike(before: GateRun, after: GateRun) -> bool:
+    return [step.random_state for step in before.computed] == [step.random_state for step in after.computed]
+
+
+def unit_roundoff(run: GateRun) -> float:
+    """Of the coarsest type that the run computes in."""
+    types = " ".join(f"{model.autocast} {model.dtype}" for model in run.models)
+    if "float16" in types:
+        return 2**-8 if "bfloat16" in types else 2**-11
+    gpu = run.settings.gpu if run.settings else None
+    # cuDNN uses TF32 unless it is told not to.
+    by_cudnn = any(layer.startswith(("Conv", "LSTM", "GRU", "RNN")) for model in run.models for layer in model.layers)
+    uses_tf32 = run.settings and gpu and gpu.capability >= (8, 0) and (run.settings.tf32 or by_cudnn)
+    return 2**-11 if uses_tf32 else 2**-23
 
 
 def losses(run: GateRun) -> list[float | None]:
@@ -71,15 +100,31 @@ def _outputs(before: Computed, after: Computed) -> float:
 def _gradients(before: Computed, after: Computed) -> float:
     if len(before.gradients) != len(after.gradients):
         return math.inf
-    floor = NEGLIGIBLE * max((sketch.norm or 0 for sketch in before.gradients if sketch), default=0)
+    floor = _negligible(before)
     return _worst(_apart(a, b, floor) for a, b in zip(before.gradients, after.gradients, strict=True))
 
 
+def _gradient_sizes(before: Computed, after: Computed) -> float:
+    floor, pairs = _negligible(before), zip(before.gradients, after.gradients, strict=False)
+    return _worst(_relative([a.norm or 0], [b.norm or 0], floor) for a, b in pairs if a and b)
+
+
+def _negligible(step: Computed) -> float:
+    return NEGLIGIBLE * max((sketch.norm or 0 for sketch in step.gradients if sketch), default=0)
+
+
 def _updates(before: Computed, after: Computed) -> float:
+    return _relative(*_update_samples(before, after), 0) if len(before.updates) == len(after.updates) else math.inf
+
+
+def _update_size(before: Computed, after: Computed) -> float:
+    old, new = ([sketch.norm or 0 for sketch in step.updates if sketch] for step in (before, after))
+    return _relative([math.hypot(*old)], [math.hypot(*new)], 0)
+
+
+def _update_samples(before: Computed, after: Computed) -> tuple[list[float], list[float]]:
     """Over all tensors together, and only where the gradient is more than rounding: Adam scales that up."""
-    if len(before.updates) != len(after.updates):
-        return math.inf
-    floor = NEGLIGIBLE * max((sketch.norm or 0 for sketch in before.gradients if sketch), default=0)
+    floor = _negligible(before)
     old: list[float] = []
     new: list[float] = []
     for gradient, a, b in zip(before.gradients, before.updates, after.updates, strict=True):
@@ -88,7 +133,7 @@ def _updates(before: Computed, after: Computed) -> float:
             chosen = [index for index, value in enumerate(gradient.values[: len(b.values)]) if abs(value) >= least]
             old += (a.values[index] for index in chosen)
             new += (b.values[index] for index in chosen)
-    return _relative(old, new, 0)
+    return old, new
 
 
 def _apart(before: Sketch | None, after: Sketch | None, floor: float) -> float:

@@ -1,7 +1,9 @@
 """Decides whether a patched script still trains as the one before it did."""
 
+import math
 import time
 from statistics import fmean, stdev
+from typing import Any
 
 from advisor.engine.rule import Fix
 from advisor.features.shortening import gate_settings
@@ -13,15 +15,16 @@ from advisor.model.recording import GateRun
 from advisor.model.report import GateCheck, GateResult
 from advisor.model.scouting import Plan
 from advisor.trials import invariants
-from advisor.trials.deviations import Deviation, are_identical, deviation, losses
+from advisor.trials.deviations import Deviation, are_identical, deviation, draw_alike, losses, unit_roundoff
 
 TOLERANCES: dict[Effect, Deviation] = {
     "exact": Deviation(loss=0, outputs=0, gradients=0, updates=0),
-    "rounding": Deviation(loss=1e-3, outputs=1e-3, gradients=5e-2, updates=5e-2),
-    "precision": Deviation(loss=3e-2, outputs=5e-2, gradients=0.5, updates=0.5),
+    "rounding": Deviation(loss=1e-3, outputs=1e-3, gradients=5e-2, updates=5e-2, gradient_sizes=5e-2, update_size=5e-2),
+    "precision": Deviation(loss=3e-2, outputs=5e-2, gradients=0.5, updates=0.5, gradient_sizes=0.5, update_size=0.5),
 }
 SPREAD_FACTOR = 3
-UNREPEATABLE = Deviation(loss=1e-2, outputs=1e-2, gradients=0.1, updates=0.1)
+UNREPEATABLE = Deviation(loss=1e-2, outputs=1e-2, gradients=0.1, updates=0.1, gradient_sizes=0.1, update_size=0.1)
+TURNED = 0.4
 SEED_OFFSETS = (1, 2, 3)
 SEED_SPREADS = 5
 
@@ -32,7 +35,8 @@ class Gate:
         self.seconds: list[float] = []
         self.patience: float | None = None
         self._runs: list[tuple[Job, int, int, GateRun]] = []
-        self._override_seeds = False
+        self._override_seeds = self._starts_alike = False
+        self._sensitivities: dict[float, Deviation] = {}
 
     def check(self, before: Job, after: Job, fix: Fix, new_lines: dict[str, set[int]]) -> GateResult:
         old = self.run(before)
@@ -62,14 +66,18 @@ class Gate:
             if key == [job, seed_offset, repeat]:
                 assert isinstance(recording, GateRun)
                 return recording
+        recording = self._record(job, self.settings, seed_offset, patience)
+        self._runs.append((job, seed_offset, repeat, recording))
+        return recording
+
+    def _record(self, job: Job, settings: dict[str, Any], seed_offset: int, patience: float | None) -> GateRun:
         started = time.monotonic()
         options = {"seed_offset": seed_offset, "override_seeds": self._override_seeds}
-        with self.launcher.start(job, "gate", self.settings, **options) as run:
+        with self.launcher.start(job, "gate", settings, **options) as run:
             run.timeout = min(run.timeout, patience or run.timeout)
             run.wait()
             printed = run.output("stdout").replace(str(run.folder), "")
             recording = run.recordings(GateRun)[0].model_copy(update={"printed": printed})
-        self._runs.append((job, seed_offset, repeat, recording))
         self.seconds.append(time.monotonic() - started)
         return recording
 
@@ -80,27 +88,46 @@ class Gate:
             return claimed, []
         if are_identical(old, new):
             detail = f"Batches, losses, gradients and weights have the same bits over {new.steps} steps."
-            return "exact", [GateCheck(name="Same result", passed=True, detail=detail)]
+            return "exact", [_same_result(True, detail)]
         apart = deviation(old, new, anchored)
         detail = f"From the same weights and batches, over {min(anchored, new.steps)} steps, they differ by: {apart}."
-        same_draws = [step.random_state for step in old.computed] == [step.random_state for step in new.computed]
-        close = GateCheck(name="Same result", passed=True, detail=detail)
         if claimed == "training":
             return claimed, [GateCheck(name="What changes", passed=True, detail=detail)]
-        if claimed == "random-stream" and not (same_draws and apart.within(TOLERANCES["rounding"])):
+        if claimed == "random-stream" and not (draw_alike(old, new) and apart.within(TOLERANCES["rounding"])):
             return claimed, [self._within_seeds(before, new)]
         tolerance = TOLERANCES.get(claimed, TOLERANCES["rounding"])
         if claimed != "exact" and apart.within(tolerance):
-            return claimed, [close]
-        again = self.run(before, repeat=1)
-        noise = deviation(old, again, anchored)
-        if not noise.within(UNREPEATABLE) and not self._override_seeds:  # it may seed itself from the clock
-            self._override_seeds, self._runs = True, []
-            return self._equivalence(before, after, claimed)
-        repeats = are_identical(old, again)
-        passed = not repeats and noise.within(UNREPEATABLE) and apart.within(tolerance.widened(noise, SPREAD_FACTOR))
-        spread = "have the same bits" if repeats else f"differ by: {noise}"
-        return claimed, [close.model_copy(update={"passed": passed, "detail": f"{detail} Two original runs {spread}."})]
+            return claimed, [_same_result(True, detail)]
+        if claimed == "exact" or not self._starts_alike:
+            again = self.run(before, repeat=1)
+            noise = deviation(old, again, anchored)
+            by_algorithms = _picks_algorithms(old) and draw_alike(old, again) and noise.loss <= UNREPEATABLE.loss
+            self._starts_alike = by_algorithms or noise.within(UNREPEATABLE)
+            if not self._starts_alike and not self._override_seeds:  # it may seed itself from the clock
+                self._override_seeds, self._runs, self._sensitivities = True, [], {}
+                return self._equivalence(before, after, claimed)
+            repeats = are_identical(old, again)
+            detail += f" Two original runs {'have the same bits' if repeats else f'differ by: {noise}'}."
+            if not repeats and noise.within(UNREPEATABLE) and apart.within(tolerance.widened(noise, SPREAD_FACTOR)):
+                return claimed, [_same_result(True, detail)]
+        if not self._starts_alike or (claimed == "exact" and not _picks_algorithms(old)):
+            return claimed, [_same_result(False, detail)]
+        effect = weakest([claimed, "rounding"])
+        return effect, [self._within_rounding(before, new, effect, apart, detail)]
+
+    def _within_rounding(self, before: Job, new: GateRun, effect: Effect, apart: Deviation, detail: str) -> GateCheck:
+        """A deep net amplifies rounding. By how much shows when the original's weights are moved by one rounding."""
+        old = self.run(before)
+        size = max(map(unit_roundoff, (old, new) if effect == "precision" else (old,)))
+        if size not in self._sensitivities:
+            jittered = self._record(before, self.settings | {"jitter": size}, 0, None)
+            self._sensitivities[size] = deviation(old, jittered, self.settings["anchored_steps"])
+        moved = self._sensitivities[size]
+        detail += f" With its weights moved by one rounding ({size:.0e}), the original differs from itself by: {moved}."
+        if moved.gradients > TURNED:
+            detail += " So in this model only the gradients' sizes can be compared, and not their directions."
+        is_known = all(map(math.isfinite, vars(moved).values()))
+        return _same_result(is_known and apart.within_sensitivity(TOLERANCES[effect], moved), detail)
 
     def _within_seeds(self, before: Job, new: GateRun) -> GateCheck:
         def level(run: GateRun) -> float:
@@ -131,6 +158,15 @@ def bundled(fixes: list[Fix]) -> Fix:
         workers=max(fix.workers for fix in fixes),
         start_seconds=sum(fix.start_seconds for fix in fixes),
     )
+
+
+def _same_result(passed: bool, detail: str) -> GateCheck:
+    return GateCheck(name="Same result", passed=passed, detail=detail)
+
+
+def _picks_algorithms(run: GateRun) -> bool:
+    """By timing them, so that no two runs need compute alike."""
+    return bool(run.settings and run.settings.gpu and run.settings.cudnn_benchmark)
 
 
 def _invariants(old: GateRun, new: GateRun, fix: Fix, effect: Effect) -> list[GateCheck]:

@@ -8,6 +8,7 @@ import itertools
 import math
 from typing import Any
 
+from ..comparable import Comparable, jitter
 from ..digests import digest, global_random_state
 from ..facts import Facts
 from ..graphs import Graphs
@@ -19,6 +20,8 @@ from ..stepping import Stepper
 from ..work import Event, Work, tensors_in
 
 SKETCH_VALUES = 64
+PART_SIZE = 2**22
+"""Values widened at a time, since the model may fill the card."""
 MOST_EVENTS = 400
 MOST_BATCHES = 1000
 REPEATED_BATCHES = 3
@@ -38,6 +41,8 @@ class Gate(Stepper):
         self.gradients: dict[int, Any] = {}
         self.passes: dict[int, dict[str, Any]] = {}
         self.loss_scale = 1.0
+        self.comparable: Comparable | None = None
+        self.jittered: set[int] = set()
         self.first_indices: dict[int, Any] = {}
         self.work.before.append(self._before)
         self.work.after.append(self._after)
@@ -46,14 +51,7 @@ class Gate(Stepper):
         self.start()
 
     def _install(self, torch: Any) -> None:
-        @wrap(torch.nn.functional, "dropout")
-        def _(dropout: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
-            if input.is_nested or input.is_sparse or (input.is_contiguous() and input.element_size() > 2):
-                return dropout(input, *args, **kwargs)
-            # A mask depends on layout and type. Drawn for plain fp32, it lets two forms of a model be compared.
-            plain = input.contiguous() if input.element_size() > 2 else input.float().contiguous()
-            in_place = kwargs.get("inplace", args[2] if len(args) > 2 else False)
-            return (input if in_place else torch.empty_like(input)).copy_(dropout(plain, *args, **kwargs))
+        self.comparable = Comparable(torch)
 
         @wrap(torch.amp.GradScaler, "scale")
         def _(scale: Any, scaler: Any, outputs: Any) -> Any:
@@ -102,8 +100,20 @@ class Gate(Stepper):
             if id(parameter) not in self.anchors:
                 self.anchors[id(parameter)] = parameter, parameter.detach().to("cpu", copy=True)
 
+    def _prepare(self, model: Any) -> None:
+        torch = self.work.torch
+        assert self.comparable
+        self.comparable.is_anchored = self._is_anchored()
+        if size := self.settings.get("jitter"):
+            ready = (p for p in model.parameters() if p.is_floating_point() and not torch.nn.parameter.is_lazy(p))
+            fresh = [p for p in ready if id(p) not in self.jittered]
+            self.jittered.update(map(id, fresh))
+            jitter(torch, fresh, size)
+
     def _before(self, event: Event) -> None:
         record = self.record if self.in_step else self.outside
+        if event.kind == "forward":
+            self._prepare(event.subject)
         if event.kind == "forward" and len(record["inputs"]) < MOST_EVENTS:
             record["inputs"].append(digest([t for t in tensors_in(event.arguments) if not t.requires_grad]))
         elif event.kind == "backward":
@@ -198,10 +208,12 @@ def _sample(tensor: Any, count: int) -> Any:
 
 
 def _sketch(tensor: Any, scale: float = 1) -> dict[str, Any]:
-    dense = tensor.detach().to_dense().cpu()  # the model may fill the card
-    dense = dense.abs() if dense.is_complex() else dense
-    values = (_sample(dense, SKETCH_VALUES).double() / scale).nan_to_num(0, 0, 0).tolist()
-    return {"norm": _number(dense.double().norm() / scale), "values": values}
+    flat = tensor.detach().to_dense().reshape(-1)
+    flat = flat.abs() if flat.is_complex() else flat
+    flat = flat if flat.is_cuda else flat.cpu()  # MPS has no fp64
+    values = (_sample(flat, SKETCH_VALUES).double() / scale).nan_to_num(0, 0, 0).tolist()
+    norm = math.hypot(*(float(part.double().norm()) for part in flat.split(PART_SIZE))) / scale
+    return {"norm": norm if math.isfinite(norm) else None, "values": values}
 
 
 observe = Gate
