@@ -1,6 +1,5 @@
 """Gets from a script to its recordings: scout, survey, profile. Runs again where our own meddling broke a run."""
 
-import math
 import re
 import shutil
 from collections.abc import Callable
@@ -215,8 +214,7 @@ def setup_note(scouting: Scouting, survey: Survey, trials: list[Trial], budget: 
         f"{budget:g} s, and is no part of any speed-up."
     )
     if needed:
-        enough = max(needed, 10 * math.ceil(RUNS_FOR_A_FIX * seconds / 10))
-        note += f" Check again with `--budget {enough:.0f}`, or with arguments that shorten the set-up."
+        note += f" Check again with `--budget {needed:.0f}`, or with arguments that shorten the set-up."
     return [note]
 
 

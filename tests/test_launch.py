@@ -17,7 +17,7 @@ from advisor.probe.streams import LARGEST_INPUT_BYTES
 from harness import advisor, snapshot, write
 
 SCOUTING = {"whole": [], "seconds": 10, "in_lockstep": False, "preloadable": []}
-NO_FORK = "import os\ndel os.fork, os.register_at_fork\n"
+NO_FORK = "import os\ndel os.fork\n"
 
 
 def printed(launcher, job):
@@ -117,8 +117,9 @@ def test_a_slow_set_up_is_announced_and_explained(lab, monkeypatch):
 def test_every_module_imports_without_what_only_unix_has():
     code = """
 import importlib, pkgutil, sys
-import psutil  # it picks its own code for the system that it is on
+import psutil, torch  # they pick their own code for the system that they are on
 sys.modules.update(dict.fromkeys(("fcntl", "resource", "termios", "pty")))
+del os.register_at_fork
 for package in map(importlib.import_module, ("advisor", "advisor_rules", "advisor_reports")):
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         if not module.name.endswith("__main__") and not module.name.startswith("advisor.demo."):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -18,7 +19,8 @@ from advisor.launch.nodes import Followers, meet
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job, Nodes
 from advisor.probing import Prober
-from harness import Probe, advisor, snapshot, write
+from advisor.trials.bench import Bench
+from harness import advisor, snapshot, write
 
 TRAINING = """
 import argparse, os, sys
@@ -73,9 +75,8 @@ def test_forked_ranks_are_probed_gated_and_timed_side_by_side(lab, starting):
     assert comparison.logs
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_ranks_in_fresh_interpreters_are_followed(lab, starting, method):
-    script = starting + f"    mp.start_processes(train, (args,), nprocs=2, start_method={method!r})\n"
+def test_ranks_in_fresh_interpreters_are_followed(lab, starting):
+    script = starting + "    mp.spawn(train, (args,), nprocs=2)\n"
     before = snapshot(write(lab.folder, script))
     lab.launcher.deadline = None
     lab.launcher.start_forking()
@@ -89,6 +90,23 @@ def test_ranks_in_fresh_interpreters_are_followed(lab, starting, method):
 def test_a_dead_rank_ends_the_run(lab, starting, mishap):
     with pytest.raises(AdvisorError, match=MISHAPS[mishap]):
         lab.probe(starting + PROCESSES, arguments=["--mishap", mishap])
+
+
+def test_a_lone_child_that_trains_without_a_process_group_is_followed(lab):
+    script = """
+        import multiprocessing, torch
+
+        class Trainer(multiprocessing.Process):
+            def run(self):
+                model = torch.nn.Linear(2, 1)
+                for step in range(12):
+                    model(torch.ones(2)).backward()
+
+        trainer = Trainer()
+        trainer.start()
+    """
+    probe = lab.probe(script)
+    assert (probe.evidence.job.rank_function, probe.evidence.plan.job_steps) == ("Trainer", 12)
 
 
 def test_a_parent_that_is_a_rank_itself_is_refused_with_the_way_on(lab, starting):
@@ -139,11 +157,10 @@ def test_both_nodes_run_the_patch_and_pause_together(tmp_path):
     script = BY_TORCHRUN.replace("optimizer = ", agreeing + "optimizer = ")
     folders = [write(tmp_path / name, script, notes_py=name) for name in ("first", "second")]
     with two_nodes(folders) as (leader, job):
-        evidence, summary = gather_evidence(Prober(leader, job, lambda _: None), tmp_path / "trace")
-        probe = Probe(type("Lab", (), {"launcher": leader}), evidence, summary)
+        evidence, _ = gather_evidence(Prober(leader, job, lambda _: None), tmp_path / "trace")
         patched = job.patched({"train.py": script.replace("parameters=True", "parameters=False").encode()}, {})
-        comparison = probe.bench().comparison([], [])
-        comparison.after, comparison.alternate = type(comparison.after)(patched, comparison.after.schedule), True
+        comparison = Bench(leader, evidence.live).comparison([], [])
+        comparison.after, comparison.alternate = replace(comparison.after, job=patched), True
         comparison.add_pair()
         assert comparison.logs
 

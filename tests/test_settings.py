@@ -8,7 +8,7 @@ import pytest
 
 from advisor.model.base import AdvisorError
 from advisor.settings import settings_for
-from harness import advisor, write
+from harness import advisor, snapshot, write
 
 SAVED_RUN = Path(__file__).parent / "data/report-v1"
 
@@ -38,21 +38,28 @@ def test_a_bad_setting_is_named(tmp_path, line, said):
         settings_for(write(tmp_path, pyproject_toml=f"[tool.advisor]\n{line}\n"))
 
 
-def test_settings_reach_a_check_which_fails_on_a_finding_and_still_reports(tmp_path):
+def test_a_check_in_the_mirror_takes_its_settings_and_fails_on_a_finding(tmp_path):
     script = """
-        import torch
-        torch.autograd.set_detect_anomaly(True)
+        import gc, torch
         model = torch.nn.Linear(2, 1)
         for step in range(12):
             model(torch.ones(2)).backward()
+            gc.collect()
+        torch.save(model.state_dict(), "last.pt")
     """
-    table = '[tool.advisor]\nbudget = 0\nisolation = "mirror"\nselect = ["amp"]\nfail-on = ["debug-left-on"]'
-    write(tmp_path, script, pyproject_toml=table)
-    done = advisor("check", "--select", "debug-left-on", "--out", "out", "train.py", cwd=tmp_path)
-    assert done.returncode == 3 and "findings by debug-left-on" in done.stderr
-    report = json.loads((tmp_path / "out/report.json").read_text())
+    table = '[tool.advisor]\nbudget = 400\nisolation = "overlay"\nselect = ["amp"]\nfail-on = ["forced-cleanup"]'
+    project, out = write(tmp_path / "project", script, pyproject_toml=table, last_pt="trained"), tmp_path / "out"
+    before = snapshot(project)
+    done = advisor(
+        "check", "--isolation", "mirror", "--select", "forced-cleanup", "--out", out, "train.py", cwd=project
+    )
+    assert done.returncode == 3 and "findings by forced-cleanup" in done.stderr
+    report = json.loads((out / "report.json").read_text())
     assert report["environment"]["isolation"] == "mirror"
-    assert [trial["state"] for trial in report["trials"]] == ["out of budget"]
+    assert [(trial["gate"]["passed"], trial["measurement"]["pairs"] > 0) for trial in report["trials"]] == [
+        (True, True)
+    ]
+    assert snapshot(project) == before
 
 
 @pytest.mark.parametrize(

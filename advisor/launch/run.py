@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import secrets
 import select
 import signal
@@ -26,6 +27,7 @@ State = Literal["paused", "done"]
 POLL_SECONDS = 0.25
 TAIL_SECONDS = 6
 NOTICE_SECONDS = 15
+NEXT_CHILD_SECONDS = 2
 OUTPUT_LIMIT = 200_000
 
 
@@ -57,6 +59,8 @@ class Run:
         self.failed = False
         self._own_ranks = not ranks
         self._children: Counter[str] = Counter()
+        self._training_child: dict[str, Any] | None = None
+        self._last_child = math.inf
         self._others: set[socket.socket] = set()
         self.timeout, self.deadline = timeout, deadline
         self.listener = socket.create_server(("127.0.0.1", 0))
@@ -89,6 +93,8 @@ class Run:
 
     def poll(self, also: Sequence[socket.socket] = ()) -> State | None:
         """A moment of waiting, which ends early when one of `also` can be read."""
+        if self._training_child:
+            self._hand_over(self._training_child["function"], self._training_child["world_size"])
         if self.failed or 0 < self.ranks <= len(self._states):
             return "paused" if set(self._states.values()) == {"paused"} and not self.failed else "done"
         if self.deadline is not None and time.monotonic() > self.deadline:
@@ -196,8 +202,11 @@ class Run:
             self.ranks += 1
         elif message["kind"] == "child":
             self._children[message["function"]] += 1
+            self._last_child = math.inf
+        elif message["kind"] == "child started":
+            self._last_child = time.monotonic()
         elif message["kind"] == "trains":
-            raise TrainsInChildren(message["function"], self._children[message["function"]], message["world_size"])
+            self._training_child = message
         elif message["kind"] == "too much input":
             raise AdvisorError(
                 f"The script reads more than {LARGEST_INPUT_BYTES // 10**6} MB from standard input, which is too much "
@@ -208,6 +217,12 @@ class Run:
             self.failed |= bool(message.get("failed"))
         elif message["kind"] == "exit" and not self.failed:
             raise self._unexpected_exit(message["code"])
+
+    def _hand_over(self, function: str, world_size: int | None) -> None:
+        """One rank may be training before the last has been started, and they have to be counted."""
+        count = self._children[function]
+        if count == world_size or self._states or time.monotonic() - self._last_child > NEXT_CHILD_SECONDS:
+            raise TrainsInChildren(function, count, world_size)
 
     def _unexpected_exit(self, code: int) -> AdvisorError:
         if code == UNAVAILABLE and not (self._scripts or self._others):

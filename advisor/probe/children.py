@@ -44,28 +44,29 @@ class Children:
 
     def __init__(self, spec: Spec, script_session: Session | None = None) -> None:
         self.spec, self.script_session = spec, script_session
-        self.ranks: list[Any] = []
+        self.announced: list[Any] = []
         self.rank_session: Session | None = None
         self._starting = threading.local()
         self.describe_parent: Callable[[], dict[str, Any]] = dict
         when_imported("multiprocessing.process", self._watch_processes)
         when_imported("multiprocessing.spawn", self._reach_fresh_interpreters)
 
-    def supervise(self) -> NoReturn:
-        """The script's own process has ended. Ranks wait to be ended, so one that can be joined has died."""
-        for process in self.ranks:
+    def join(self) -> None:
+        """As Python does before it exits."""
+        for process in (process for process in self.announced if not process.daemon):
             with contextlib.suppress(ValueError):  # the script has closed it
                 process.join()
-        os._exit(1)
 
     def _watch_processes(self, module: Any) -> None:
         @wrap(module.BaseProcess, "start")
         def _(start: Any, process: Any) -> None:
-            self._starting.role = process._advisor_role = self._announce(process)
+            role = self._starting.role = process._advisor_role = self._announce(process)
             try:
                 start(process)
             finally:
                 self._starting.role = None
+            if role and self.script_session:
+                self.script_session.channel.send("child started")
 
         @wrap(module.BaseProcess, "_bootstrap")
         def _(bootstrap: Any, process: Any, *args: Any, **kwargs: Any) -> Any:
@@ -85,17 +86,18 @@ class Children:
             return None
         name = getattr(function, "__qualname__", type(function).__qualname__)
         if self.spec.settings.get("finds_ranks"):
+            self.announced.append(process)
             session.channel.send("child", function=name)
             return asdict(Role(name, None, session.started))
         if name != self.spec.rank_function:
             return None
-        if not self.ranks:
+        if not self.announced:
             seen = self.describe_parent()
             with open(os.path.join(self.spec.folder, "parent.json"), "w", encoding="utf-8") as file:
                 json.dump({key: seen[key] for key in FROM_THE_PARENT if key in seen}, file)
-        self.ranks.append(process)
+        self.announced.append(process)
         session.channel.send("rank")
-        return asdict(Role(name, len(self.ranks) - 1, session.started))
+        return asdict(Role(name, len(self.announced) - 1, session.started))
 
     def _play(self, role: Role, process: Any, run: Callable[[], None]) -> None:
         if role.rank is None:

@@ -33,6 +33,8 @@ def run(spec: Spec) -> NoReturn:
     def main() -> None:
         session.entry = script.prepare(spec)
         exec(session.compiler.compile(session.entry), vars(sys.modules["__main__"]))
+        if spec.mode == "scout" and children.announced and not session.loops.observer.result().get("paths"):
+            children.join()  # no work was done here, so it may be yet to begin there
 
     if not spec.rank_function:
         session.loops.observer = session.new_observer()
@@ -53,4 +55,5 @@ def run(spec: Spec) -> NoReturn:
         if not (isinstance(error, SystemExit) and not error.code):
             print(script.describe(error), file=sys.stderr, flush=True)
             os._exit(1)
-    children.supervise()
+    children.join()
+    os._exit(1)  # ranks wait to be ended, so they have died
