@@ -71,7 +71,8 @@ def _periodic(evidence: Evidence) -> Iterator[Problem]:
         (source, branch, every)
         for source in evidence.project.sources()
         for branch in source.find(cst.If)
-        if "%" in source.code(branch.test) and (every := period(evidence, source, branch.body) or 1) > 1
+        if "%" in source.code(branch.test) and evidence.ran(source.file, source.lines(branch.test))
+        if (every := period(evidence, source, branch.body) or 1) > 1
     ]
     for source, branch, every in blocks:
         if sum(every % other == 0 for *_, other in blocks) > 1 or not (kind := _block_kind(evidence, source, branch)):
