@@ -101,7 +101,9 @@ def _block_kind(evidence: Evidence, source: Source, branch: cst.If) -> str | Non
 def _periodic_seconds(evidence: Evidence, every: int) -> float:
     """The least that every `every`th step spends outside the model and the loader, beyond what other steps do."""
     by_place: dict[int, list[float]] = {}
-    for step in evidence.plan.steady:
+    first = evidence.live.scouting.loops[evidence.plan.step].iterations[0]
+    # The first step is slow anyway, so it can only bear out what a steady step shows.
+    for step in (first, *(each for each in evidence.plan.steady if each.index != first.index)):
         by_place.setdefault(step.index % every, []).append(step.seconds - sum(step.phases.values()))
     usual = median(seconds for group in by_place.values() for seconds in group)
     return max((min(group) - usual for group in by_place.values() if len(group) > 1), default=0.0)
