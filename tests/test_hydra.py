@@ -110,6 +110,11 @@ def test_a_sweep_is_refused(lab):
         probed(lab, "DataLoader(Slow())", "batch_size: 4\n", ["--multirun", "cores=0,1"])
 
 
+def test_a_crash_keeps_its_traceback(lab):
+    with pytest.raises(AdvisorError, match=r"ZeroDivisionError: division by zero\s+Mend"):
+        probed(lab, "1 / 0", "batch_size: 4\n")
+
+
 def composed(folder, layers, arguments=(), **files):
     write(folder, **files)
     project = Project(folder, [path.relative_to(folder).as_posix() for path in folder.rglob("*.yaml")])

@@ -5,6 +5,7 @@ import libcst as cst
 from advisor.engine import Declined, Evidence, Fix
 from advisor.model.device import HalfType
 from advisor.model.recording import Framework
+from advisor.patching.configs import Scalar
 from advisor.patching.origins import Change
 from advisor_rules._frameworks import set_on_gpu, set_option
 
@@ -33,10 +34,14 @@ def switch_on(evidence: Evidence, framework: Framework, device: str, dtype: Half
 
 
 def _setting(evidence: Evidence, framework: Framework, device: str, short: str) -> tuple[str, Change]:
-    name, value, otherwise = {
+    precision = "precision", "bf16-mixed" if short == "bf16" else "16-mixed", "32-true"
+    settings: dict[str, tuple[str, Scalar, Scalar]] = {
+        "lightning": precision,
+        "fabric": precision,
         "transformers": (short, True, False),
         "accelerate": ("mixed_precision", short, None),
-    }.get(framework.name, ("precision", "bf16-mixed" if short == "bf16" else "16-mixed", "32-true"))
+    }
+    name, value, otherwise = settings[framework.name]
     is_trainer = framework.name == "transformers"
     if device == "cuda":
         return name, set_on_gpu(evidence, framework, name, value, otherwise, raises_on_cpu=is_trainer)

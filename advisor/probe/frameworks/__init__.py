@@ -12,3 +12,4 @@ def follow_frameworks(spec: Spec) -> None:
         when_imported(package, partial(lightning.follow, spec))
     when_imported("transformers.trainer", partial(huggingface.follow, spec))
     when_imported("hydra._internal.hydra", hydra.run_once)
+    when_imported("hydra._internal.utils", hydra.let_errors_through)

@@ -1,6 +1,5 @@
 """What Hydra composed the configuration from, and a guard against its sweeps."""
 
-import os
 from typing import Any, NoReturn
 
 from ..imports import when_imported, wrap
@@ -10,8 +9,12 @@ def run_once(module: Any) -> None:
     def refuse(*_: Any, **__: Any) -> NoReturn:  # a launcher may submit jobs to a cluster
         raise SystemExit("Hydra's multirun starts several jobs. Check one of them: leave out --multirun.")
 
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise a crash arrives as `exit(1)`
     module.Hydra.multirun = refuse
+
+
+def let_errors_through(module: Any) -> None:
+    """Hydra prints a crash and exits, which would hide its traceback from the probe."""
+    module.run_and_report = lambda function: function()
 
 
 def watch_layers(layers: list[dict[str, str]]) -> None:
