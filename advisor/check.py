@@ -20,6 +20,7 @@ from advisor.launch.nodes import Followers
 from advisor.model.job import Job, Tier
 from advisor.model.report import Report, Summary
 from advisor.patching.compose import split_lines
+from advisor.patching.places import by_cell
 from advisor.patching.project import Project
 from advisor.probing import Prober, ScriptCrashed, setup_note
 from advisor.trials.bench import Bench, edits_of
@@ -58,11 +59,14 @@ def run_check(
             raise ScriptCrashed(crash)
 
         search = Search(Bench(launcher, evidence.live), budget, progress)
+        patched_plan = None
         try:
             search.run(diagnosis.candidates)
+            if search.has_time_to_look_again:
+                patched_plan = prober.scout_again(search.bench.job(search.ladder.kept))
         except KeyboardInterrupt:
             interrupted = True
-        trials, recommended, optional = search.results()
+        trials, recommended, optional = search.results(patched_plan)
 
         folder = folders.create(out)
         if evidence.profile.trace:
@@ -88,7 +92,7 @@ def run_check(
         trace_file=folders.TRACE_FILE if evidence.profile.trace else None,
         source_digests=project.digests(),
     )
-    report = environment.with_secrets_masked(report)
+    report = environment.with_secrets_masked(by_cell(report, project))
     folders.save(report, folder, project.patch(edits_of(search.ladder.kept)))
     return report, folder
 

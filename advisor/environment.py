@@ -58,8 +58,12 @@ def _secrets(command: list[str]) -> list[str]:
     """Values that a traceback or a printed line might quote."""
     pairs = zip(command, masked(command), strict=True)
     values = [word.partition("=")[2] or word for word, shown in pairs if word != shown]
-    values += [value for name, value in os.environ.items() if re.search(rf"{SECRET_NAME}$", name, re.I)]
+    values += [value for name, value in os.environ.items() if _names_a_secret(name)]
     return [value for value in values if len(value) >= 8]
+
+
+def _names_a_secret(variable: str) -> bool:
+    return variable not in ("PWD", "OLDPWD") and bool(re.search(rf"{SECRET_NAME}$", variable, re.I))
 
 
 def _replaced(text: str, secrets: list[str]) -> str:

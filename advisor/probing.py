@@ -5,12 +5,13 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from advisor.features import shortening
 from advisor.features.kineto import read_traces
 from advisor.features.structure import plan_from
 from advisor.launch.downloads import keep_downloads
-from advisor.launch.launcher import PRELOADABLE, Launcher
+from advisor.launch.launcher import FRAMEWORKS, PRELOADABLE, Launcher
 from advisor.launch.run import RunFailed, TierUnavailable, TrainsInChildren
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job
@@ -20,7 +21,7 @@ from advisor.model.report import Trial
 from advisor.model.scouting import Outcome, Plan, Scouting
 from advisor.model.trace import TraceProfile
 
-SCOUT_SECONDS = 9
+SCOUT_SECONDS, BRIEF_SCOUT_SECONDS = 9, 1.5
 SLOW_SETUP_SECONDS = 15
 RUNS_FOR_A_FIX = 12
 """A pair for the race, one for the gate, and four for the confirmation."""
@@ -34,7 +35,7 @@ NO_GPU = re.compile(
 NO_STEP = (
     "The script ran to its end, but no step was seen: no loop called a model, ran a backward pass or stepped an "
     "optimizer more than once. Check that its arguments make it train or infer, and that it does not leave that to a "
-    "pool of workers or to another program."
+    "pool of workers or to another program. A notebook's `!python` and `%run` lines are not run."
 )
 
 
@@ -106,17 +107,32 @@ class Prober:
             self.notes.append(f"Operators were not measured: {str(error).splitlines()[0]}")
             return [], None
 
+    def scout_again(self, patched: Job) -> Plan | None:
+        """A brief scout of the patched script, for the picture of its step."""
+        self.progress("Looking at a patched step")
+        self.launcher.deadline = None
+        try:
+            with self.launcher.start(patched, "scout", self._scout_settings(BRIEF_SCOUT_SECONDS)) as run:
+                run.wait()
+                scouting = run.recordings(Scouting)[0]
+        except RunFailed:
+            return None
+        return None if scouting.error else plan_from(scouting, self.whole)
+
+    def _scout_settings(self, seconds: float) -> dict[str, Any]:
+        return {
+            "whole": sorted(self.whole),
+            "seconds": seconds,
+            "in_lockstep": self.job.ranks > 1,
+            "finds_ranks": self.job.ranks == 1 and not self.job.rank_function,
+            "preloadable": PRELOADABLE,
+            "frameworks": FRAMEWORKS if self.job.ranks == 1 else [],
+        }
+
     def _scout_once(self) -> Scouting:
         while True:
-            settings = {
-                "whole": sorted(self.whole),
-                "seconds": SCOUT_SECONDS,
-                "in_lockstep": self.job.ranks > 1,
-                "finds_ranks": self.job.ranks == 1 and not self.job.rank_function,
-                "preloadable": PRELOADABLE,
-            }
             try:
-                with self.launcher.start(self.job, "scout", settings) as run:
+                with self.launcher.start(self.job, "scout", self._scout_settings(SCOUT_SECONDS)) as run:
                     run.wait()
                     scouting = run.recordings(Scouting)[0]
                     if scouting.error and scouting.error.startswith("The script called exit"):

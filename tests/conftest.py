@@ -1,7 +1,11 @@
+import os
+
 import pytest
 
 from advisor.launch.launcher import PRELOADABLE, Launcher
 from harness import Lab
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads would starve the other test worker
 
 
 @pytest.fixture(scope="session")

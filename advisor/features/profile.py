@@ -2,14 +2,16 @@
 
 from statistics import fmean
 
+from advisor.features.kineto.notes import NO_LOADER
 from advisor.features.memory import trend
 from advisor.model.profile import LineTime, MemoryTrend, ModelSummary, ModuleTime, Phases, Profile
 from advisor.model.recording import Survey
-from advisor.model.report import Summary
+from advisor.model.report import Measurement, Summary
 from advisor.model.scouting import Plan, Scouting
 from advisor.model.trace import TraceProfile
 
 MOST_LINES = 40
+NOTABLE_SHARE, MOSTLY_STEPS = 0.03, 0.8
 MOST_STEP_SAMPLES = 300
 
 
@@ -28,7 +30,8 @@ def profile_of(
         modules=modules,
         models=[ModelSummary.model_validate(model.model_dump() | {"name": model.name}) for model in survey.models],
         memory=_memory(plan, scouting, survey, memory_bytes),
-        trace=trace,
+        # The scout has timed the wait for data, whatever the trace shows.
+        trace=trace and trace.model_copy(update={"notes": [note for note in trace.notes if note != NO_LOADER]}),
     )
 
 
@@ -44,6 +47,17 @@ def phases_of(plan: Plan, batch_function_share: float = 0) -> Phases:
         optimizer_ms=ms["update"],
         other_ms=other - moved,
     )
+
+
+def phases_after(original: Plan, patched: Plan, survey: Survey, measured: Measurement) -> Phases | None:
+    """Two runs made minutes apart drift, so where steps are what was timed, the confirmed ratio sets the length."""
+    if batch_share(survey) > NOTABLE_SHARE:  # only a survey tells a batch function from the rest
+        return None
+    phases, steps_seconds = phases_of(patched), (original.steps_per_epoch or 0) * original.step_seconds
+    if measured.unit == "epoch" and steps_seconds < MOSTLY_STEPS * (original.epoch_seconds or 0):
+        return phases
+    scale = original.step_seconds * measured.after_ms / measured.before_ms / patched.step_seconds
+    return Phases(**{name: scale * ms for name, ms in phases})
 
 
 def batch_share(survey: Survey) -> float:

@@ -58,6 +58,7 @@ def _stepping(plan: Plan, per_pass: int, in_all: int) -> dict[str, Any]:
         "step": plan.step,
         "carrying": [key for key, loop in plan.loops.items() if loop.role in ("step", "beside")],
         "idle_steps": plan.idle_steps,
+        "lead_in": plan.lead_in,
         "library_event": library_event(plan),
         "most_steps": max(whole_epochs, (4 if can_finish else 1) * max(in_all, actual * epochs)),
         "loops": unseen | planned,

@@ -33,7 +33,7 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
         return None
     step, epoch = nest[-1], _epoch_loop(nest, scouting.paths, loops)
     trained = _of_training(loops[step].iterations)
-    cycle = _cycle([iteration.work for iteration in trained])
+    cycle = _cycle_of(trained)
     steady = _steady(trained, cycle)
     plans = {
         key: _plan_loop(loop, role, steady if key == step else None, _can_cut(key, loop, whole), key in scouting.cut)
@@ -49,6 +49,7 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
         regular_epochs=regular,
         cycle=cycle,
         idle_steps=idle,
+        lead_in=step if kind != "forward" and epoch and loops[epoch].idle > 1 and not loops[step].idle else None,
         slows_down=_slows_down(steady),
         loops=plans,
         steady=steady,
@@ -136,12 +137,22 @@ def _job_steps(scouting: Scouting, seen: Loop, step: LoopPlan, epoch: LoopPlan |
 
 def _of_training(iterations: list[Iteration]) -> list[Iteration]:
     """Without the passes in which the same loop only validates."""
+    return [each for one in _passes(iterations) if any(i.work.backwards for i in one) for each in one] or iterations
+
+
+def _passes(iterations: list[Iteration]) -> list[list[Iteration]]:
     passes: list[list[Iteration]] = []
     for previous, iteration in zip([None, *iterations], iterations, strict=False):
         if not previous or iteration.index <= previous.index:
             passes.append([])
         passes[-1].append(iteration)
-    return [each for one in passes if any(each.work.backwards for each in one) for each in one] or iterations
+    return passes
+
+
+def _cycle_of(iterations: list[Iteration]) -> int:
+    """`if i % n` starts anew with each pass, so passes that were cut do not join up. The longest is asked first."""
+    within_pass = _cycle([each.work for each in max(_passes(iterations), key=len)])
+    return within_pass if within_pass > 1 else _cycle([each.work for each in iterations])
 
 
 def _cycle(work: Sequence[tuple[int, int, int]]) -> int:

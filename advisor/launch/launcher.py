@@ -21,6 +21,9 @@ from advisor.probe.starting import FORKS, command
 PRELOADABLE = ["torch", "numpy.random", "torch._dynamo", "torchvision", "scipy", "pandas", "sklearn", "sympy"]
 """Packages that are slow to import, and do nothing on import that depends on the script."""
 
+FRAMEWORKS = ["hydra", "accelerate", "lightning", "pytorch_lightning", "transformers.trainer"]
+"""Slower still, but on import they read the rank and the variables of the Hugging Face hub."""
+
 LONGEST_SCRATCH_PATH = 30
 """Loaders make sockets in the temporary folder, and a socket's path has about 100 characters at most."""
 

@@ -17,6 +17,7 @@ class Phases(Record):
 class LineTime(Record):
     file: str
     line: int
+    cell: int | None = None
     code: str
     hits: float
     ms: float

@@ -120,6 +120,8 @@ class Plan(Record):
     steady: list[Iteration]
     epoch_seconds: float | None
     job_steps: int | None
+    lead_in: str | None = None
+    """The step loop, where whole epochs pass before it is first entered, as while a replay buffer fills."""
     whole: list[str] = []
     """Loops that the script cannot do without any iteration of."""
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from advisor.model.base import Edit
 from advisor.patching import configs
+from advisor.patching.project import is_python
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Origin:
         if self.flag:
             return Change(options={self.flag: str(value)})
         assert self.span
-        text = repr(value) if self.span.file.endswith(".py") else configs.literal(value)
+        text = repr(value) if is_python(self.span.file) else configs.literal(value)
         return Change([self.span.model_copy(update={"text": text})])
 
     def through(self, name: str) -> "Origin":

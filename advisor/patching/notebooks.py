@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import PurePosixPath
 
 from advisor.model.base import AdvisorError
+from advisor.notebook.cells import BORDER, SUFFIX, BadNotebook, Cell, cell_from, joined, locate, not_run, read_cells
 from advisor.patching.cell_json import Span, source_spans, with_lines
 from advisor.patching.source import Declined
-from advisor.probe.cells import BORDER, SUFFIX, BadNotebook, Cell, cell_from, joined, locate, not_run, read_cells
 
 LARGEST_NOTEBOOK_BYTES = 100_000_000
 LARGEST_CODE_BYTES = 2_000_000

@@ -10,11 +10,11 @@ if __name__ in ("__main__", "_advisor_child"):
     import os
 
     package = importlib.util.spec_from_file_location(
-        "_advisor_probe", os.path.join(os.path.dirname(__file__), "__init__.py")
+        "_advisor", os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py")
     )
     assert package
     sys.modules[package.name] = importlib.util.module_from_spec(package)
     if __name__ == "__main__":
-        importlib.import_module("_advisor_probe.server").main(*sys.argv[1:])
+        importlib.import_module("_advisor.probe.server").main(*sys.argv[1:])
     else:
-        importlib.import_module("_advisor_probe.children").enter_fresh_child(*globals()["arguments"])
+        importlib.import_module("_advisor.probe.children").enter_fresh_child(*globals()["arguments"])

@@ -276,7 +276,7 @@ class Facts:
             "hydra": self.hydra_layers,
             "settings": self.settings or self.forward_settings or None,
             "checkpoints": self.checkpoints,
-            "sources": sorted({file for file in self.sites.files.values() if file and file.endswith(".py")}),
+            "sources": sorted({f for f in self.sites.files.values() if f and f.endswith((".py", ".ipynb"))}),
         }
 
 

@@ -10,7 +10,8 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from . import cells, kernel
+from ..notebook import cells
+from . import kernel
 from .imports import wrap
 from .sites import Site, Sites
 

@@ -10,9 +10,9 @@ import shlex
 from types import SimpleNamespace
 from typing import Any
 
-from .cells import Cell, joined, locate, not_run, read_cells
+from ..notebook.cells import Cell, joined, locate, not_run, read_cells
+from ..notebook.magics import SHELL
 from .imports import when_imported, wrap
-from .magics import SHELL
 
 _opened: dict[str, list[Cell]] = {}
 

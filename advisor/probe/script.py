@@ -9,7 +9,8 @@ import types
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from . import cells, kernel
+from ..notebook import cells
+from . import kernel
 from .imports import wrap
 from .isolation import visible_path
 from .sites import PROBE_FOLDER

@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from .frameworks import follow_frameworks
 from .frameworks.copies import replace_copies
 from .imports import when_imported, wrap
 from .spec import Spec
@@ -36,7 +35,6 @@ def switch_off_services(spec: Spec) -> None:
     when_imported("accelerate.accelerator", _quiet_accelerate)
     for package in ("lightning.pytorch", "pytorch_lightning"):
         when_imported(f"{package}.loggers.litlogger", _quiet_litlogger)
-    follow_frameworks(spec)
 
 
 def _force(owner: Any, name: str, **forced: Any) -> None:

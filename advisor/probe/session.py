@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from . import isolation, ranks, script
 from .channel import Channel
+from .frameworks import follow_frameworks
 from .instrument import Compiler
 from .loops import Loops, Observer
 from .preview import Preview
@@ -34,6 +35,8 @@ class Session:
         self.channel = Channel(spec, "parent" if rank is None else "script", self.rank)
         self.sites = Sites(spec)
         self.loops = Loops()
+        if awaited := spec.settings.get("lead_in"):
+            self.loops.wait_for(awaited, self.beat)
         self.preview = Preview(self.sites) if spec.preview else None
         self.compiler = Compiler(self.sites, only=spec.settings.get("loops"))
 
@@ -88,6 +91,7 @@ def protect(spec: Spec) -> None:
     """What every interpreter of a run needs, observed or not."""
     isolation.guard(spec)
     switch_off_services(spec)
+    follow_frameworks(spec)
     ranks.meet_in_private(spec)
 
 

@@ -1,6 +1,7 @@
 """Tells the user's code from installed code, and says where in it we are."""
 
 import functools
+import glob
 import itertools
 import os
 import sys
@@ -39,6 +40,8 @@ class Sites:
         installed = {"site-packages", "dist-packages"} & {*path.split(os.sep), *filename.split(os.sep)}
         if installed or path.startswith((*_NOT_THE_USERS, os.path.dirname(self.spec.folder) + os.sep)):
             return None
+        if _is_in_a_record(filename):
+            return None
         return os.path.relpath(path, self.spec.root).replace(os.sep, "/")
 
     def frames(self) -> Iterator[FrameType]:
@@ -62,6 +65,22 @@ class Sites:
         while frame.f_back and frame.f_code.co_filename.startswith(PROBE_FOLDER):
             frame = frame.f_back
         return bool(self.user_file(frame.f_code.co_filename))
+
+
+def _is_in_a_record(filename: str) -> bool:
+    """`pip install --target` installs into a folder of any name."""
+    path = os.path.abspath(filename)
+    folders = (os.path.abspath(entry) for entry in sys.path)
+    return any(path in _recorded_files(folder) for folder in folders if path.startswith(folder + os.sep))
+
+
+@functools.cache
+def _recorded_files(folder: str) -> set[str]:
+    files: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with open(record, encoding="utf-8", errors="replace") as rows:
+            files |= {os.path.normpath(os.path.join(folder, row.partition(",")[0])) for row in rows}
+    return files
 
 
 def identity(stack: list[Site]) -> tuple[Any, ...]:

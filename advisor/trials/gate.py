@@ -14,6 +14,7 @@ from advisor.model.job import Job
 from advisor.model.recording import GateRun
 from advisor.model.report import GateCheck, GateResult
 from advisor.model.scouting import Plan
+from advisor.patching.project import is_python
 from advisor.trials import invariants
 from advisor.trials.deviations import Deviation, are_identical, deviation, draw_alike, losses, unit_roundoff
 
@@ -186,7 +187,7 @@ def _took_effect(fix: Fix, run: GateRun, new_lines: dict[str, set[int]]) -> Gate
         passed = fix.took_effect(run)
         detail = "The patched run shows the change." if passed else "The patched run does not show the change."
     else:
-        python = {file: lines for file, lines in new_lines.items() if lines and file.endswith(".py")}
+        python = {file: lines for file, lines in new_lines.items() if lines and is_python(file)}
         ran = any(not lines.isdisjoint(run.executed.get(file, ())) for file, lines in python.items())
         passed = ran or (not python and bool(new_lines or fix.options))
         detail = "The patched code ran." if passed else "None of the patched lines ran."

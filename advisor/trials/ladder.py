@@ -94,7 +94,7 @@ class Ladder:
         elif doubt := self._too_much_memory(measured) or costs.uncertain_start(plan, measured):
             attempt.opt_in_because = doubt
         elif self.passes_gate(attempt):
-            self._keep(attempt, "It is faster." if attempt.won_on_speed else "It frees memory, and is no slower.")
+            self._keep(attempt, "It won its trial." if attempt.won_on_speed else "It frees memory, and is no slower.")
             self.bench.keep(attempt.fix, math.exp(fmean(logs)))
 
     def _keep(self, attempt: Attempt, reason: str) -> None:

@@ -40,6 +40,7 @@ def schedule_for(
         "unit": unit,
         "loops": loops,
         "idle_steps": plan.idle_steps,
+        "lead_in": plan.lead_in,
         "library_event": library_event(plan),
     }
     settings["open_ended"] = [key for key, loop in plan.loops.items() if key != unit and not loop.length]

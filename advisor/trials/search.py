@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from advisor.engine.outcomes import Candidate
+from advisor.features.profile import phases_after
 from advisor.launch.run import OutOfTime
 from advisor.model.report import Measurement, OptionalFix, Recommendation, Trial
+from advisor.model.scouting import Plan
 from advisor.trials import costs, race
 from advisor.trials.attempts import Attempt, Budget
 from advisor.trials.bench import Bench, edits_of
@@ -15,6 +17,7 @@ from advisor.trials.gate import weakest
 from advisor.trials.ladder import CONFIRMATION_PAIRS, Ladder
 from advisor.trials.timing import Comparison, SideFailed
 
+BRIEF_SECONDS = 4
 PREVIEW = "Measuring it takes a GPU, and this machine has none."
 
 
@@ -49,7 +52,13 @@ class Search:
             with self.budget.spent_on(attempt):
                 self._try_opt_in(attempt)
 
-    def results(self) -> tuple[list[Trial], Recommendation | None, list[OptionalFix]]:
+    @property
+    def has_time_to_look_again(self) -> bool:
+        """Whether there is a patch, and a few of its steps can be afforded after the trials."""
+        seconds = self.bench.start_seconds + 5 * self.bench.probed.plan.step_seconds
+        return bool(self.ladder.rungs) and seconds < max(BRIEF_SECONDS, self.budget.left)
+
+    def results(self, patched: Plan | None = None) -> tuple[list[Trial], Recommendation | None, list[OptionalFix]]:
         """What has been shown so far. It may be asked for after an interruption."""
         self._drop_unless_confirmed()
         ordered = [*self.ladder.rungs, *(attempt for attempt in self.attempts if attempt.state != "kept")]
@@ -64,7 +73,8 @@ class Search:
             for index, attempt in enumerate(ordered)
             if attempt.state == "optional"
         ]
-        return [attempt.as_trial(self.bench.probed.project) for attempt in ordered], self._recommendation(), optional
+        trials = [attempt.as_trial(self.bench.probed.project) for attempt in ordered]
+        return trials, self._recommendation(patched), optional
 
     def _confirm(self) -> None:
         """If the gain does not hold up, the fixes that free memory get a confirmation of their own."""
@@ -149,19 +159,20 @@ class Search:
         elif self.ladder.passes_gate(attempt):
             attempt.ends("optional", "The script runs with it. It decides how far back gradients flow.")
 
-    def _recommendation(self) -> Recommendation | None:
-        measured, rungs = self._confirmed(), self.ladder.rungs
+    def _recommendation(self, patched: Plan | None) -> Recommendation | None:
+        measured, rungs, probed = self._confirmed(), self.ladder.rungs, self.bench.probed
         if not measured or not measured.speedup:
             return None
-        job, units = self.bench.job(self.ladder.kept), costs.job_length(self.bench.probed.plan, measured)
+        job, units = self.bench.job(self.ladder.kept), costs.job_length(probed.plan, measured)
         return Recommendation(
             rules=list(dict.fromkeys(attempt.rule for attempt in rungs)),
             gain="speed" if measured.verdict == "faster" else "memory",
             effect=weakest([attempt.gate.effect for attempt in rungs if attempt.gate]),
             speedup=measured.speedup,
             measurement=measured,
-            diff=self.bench.probed.project.diff(edits_of(self.ladder.kept)),
-            command=job.command if job.arguments != self.bench.probed.job.arguments else None,
+            diff=probed.project.diff(edits_of(self.ladder.kept)),
+            command=job.command if job.arguments != probed.job.arguments else None,
+            phases_after=phases_after(probed.plan, patched, probed.survey, measured) if patched else None,
             job_seconds_before=units * measured.before_ms / 1000 if units else None,
             job_seconds_after=units * measured.after_ms / 1000 + max(0, measured.one_off_seconds) if units else None,
         )

@@ -12,7 +12,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(words, width)
         self.positions = nn.Parameter(torch.zeros(length, width))
-        layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, dropout=0.0, batch_first=True)
+        layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, batch_first=True)
         self.encoder = nn.TransformerEncoder(layer, depth)
         self.head = nn.Linear(width, words)
 
@@ -34,7 +34,7 @@ class Recurrent(nn.Module):
 def resnet(small):
     from torchvision.models import resnet
 
-    model = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1], 10) if small else resnet.resnet50(zero_init_residual=True)
+    model = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1], 10) if small else resnet.resnet50()
     batch_size, batches, side = (4, 4, 32) if small else (64, 16, 224)
     samples = batch_size * batches
     return model, TensorDataset(torch.randn(samples, 3, side, side), torch.randint(10, (samples,))), batch_size

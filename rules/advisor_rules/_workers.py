@@ -193,6 +193,8 @@ def _takes_as_it_is(evidence: Evidence, loader: Loader, count: int) -> bool:
 def _survives_spawn(evidence: Evidence, loader: Loader) -> bool:
     """On macOS and Windows a worker imports the script afresh, and gets the dataset by pickle."""
     entry, dataset = evidence.entry, loader.dataset
+    if entry.file.endswith(".ipynb"):
+        return False  # a worker cannot import what a cell defines
     guards = [node for node in entry.find(cst.If) if "__main__" in entry.code(node.test)]
     guarded = {line for guard in guards for line in entry.lines(guard)}
     starts = [call.stack[-1] for call in evidence.survey.forwards if call.stack]

@@ -2,7 +2,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from advisor.engine import Cost, Declined, Evidence, Fix, NotApplicable, NotMeasured, Problem, rule
-from advisor_rules import _gpu
+from advisor.patching.origins import Change
+from advisor_rules import _frameworks, _gpu
 
 FLAG = "torch.backends.cudnn.benchmark"
 SMALLEST_SHARE = 0.1
@@ -15,7 +16,7 @@ def cudnn_benchmark(evidence: Evidence) -> Iterator[Problem]:
     """cuDNN has several algorithms for each convolution, and picks one by rule of thumb. In benchmark mode it times
     them once for each input shape and keeps the fastest.
 
-    **Fix.** Set `torch.backends.cudnn.benchmark`. Class: `rounding`.
+    **Fix.** Set `torch.backends.cudnn.benchmark`, or in Lightning `Trainer(benchmark=True)`. Class: `rounding`.
 
     **Not proposed** where input shapes vary, since each new shape starts another search, or where the script asks
     for determinism. **Refused** where the script sets the flag itself.
@@ -61,10 +62,19 @@ def _switch_on(evidence: Evidence) -> Fix:
     for source, assignment in _gpu.assignments_to(evidence, "torch.backends.cudnn.deterministic"):
         if source.code(assignment.value) != "False":
             raise Declined(f"the script can ask for determinism at {source.site(assignment)}, which this would undo")
+    trainer = _frameworks.named(evidence, "lightning")
+    if trainer and "benchmark" in trainer.given:
+        raise Declined("the script gives the trainer `benchmark` itself")
+    change = (
+        _frameworks.set_option(evidence, trainer, "benchmark", True)
+        if trainer
+        else Change(_gpu.set_flag(evidence, FLAG, True))
+    )
     return Fix(
         title="Let cuDNN time its algorithms",
         effect="rounding",
-        edits=_gpu.set_flag(evidence, FLAG, True),
+        edits=change.edits,
+        options=change.options,
         took_effect=lambda run: bool(run.settings and run.settings.cudnn_benchmark),
         caveat="Two runs may pick different algorithms, and so round differently.",
         start_seconds=3,

@@ -2,7 +2,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from advisor.engine import Cost, Declined, Evidence, Fix, NotApplicable, NotMeasured, Problem, rule
-from advisor_rules import _gpu
+from advisor.patching.origins import Change
+from advisor_rules import _frameworks, _gpu
 
 SMALLEST_SHARE = 0.03
 LEGACY_FLAG = "torch.backends.cuda.matmul.allow_tf32"
@@ -15,7 +16,7 @@ def tf32(evidence: Evidence) -> Iterator[Problem]:
     of mantissa. torch does that for convolutions by default, and for matrix products only when asked.
 
     **Fix.** Set `torch.backends.cuda.matmul.allow_tf32`. A script that uses `fp32_precision` gets that form, because
-    torch raises when the two are mixed. Class: `precision`.
+    torch raises when the two are mixed. The Hugging Face Trainer gets `tf32=`. Class: `precision`.
 
     **Refused** where the script chooses the precision of matrix products itself.
     """
@@ -56,13 +57,21 @@ def _allow(evidence: Evidence) -> Fix:
     calls = [(source, call) for source in sources for call in source.calls_to("torch.set_float32_matmul_precision")]
     if chosen := [source.site(node) for source, node in (*flags, *calls)]:
         raise Declined(f"the script chooses this precision itself, at {chosen[0]}")
-    uses_new_form = any(".fp32_precision" in source.text for source in sources)
+    change = _switch(evidence)
     return Fix(
         title="Allow TF32 in matrix products",
         effect="precision",
-        edits=_gpu.set_flag(evidence, NEW_FLAG, "tf32")
-        if uses_new_form
-        else _gpu.set_flag(evidence, LEGACY_FLAG, True),
+        edits=change.edits,
+        options=change.options,
         took_effect=lambda run: bool(run.settings and run.settings.tf32),
         caveat="It does nothing on GPUs before Ampere.",
     )
+
+
+def _switch(evidence: Evidence) -> Change:
+    if trainer := _frameworks.named(evidence, "transformers"):
+        test = "transformers.utils.is_torch_tf32_available"
+        return _frameworks.set_on_gpu(evidence, trainer, "tf32", True, False, raises_on_cpu=True, test=test)
+    if any(".fp32_precision" in source.text for source in evidence.project.sources()):
+        return Change(_gpu.set_flag(evidence, NEW_FLAG, "tf32"))
+    return Change(_gpu.set_flag(evidence, LEGACY_FLAG, True))

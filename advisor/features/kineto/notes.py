@@ -9,6 +9,7 @@ from advisor.features.kineto.memory import lacks_totals
 from advisor.features.kineto.steps import Steps, loader_waits
 from advisor.model.trace import GpuProfile
 
+NO_LOADER = "The trace shows no DataLoader on the loop's thread, so the wait for data is unknown."
 _NOTABLE_UNEXPLAINED_SHARE = 0.2
 
 
@@ -18,7 +19,7 @@ def limits_of(events: Events, steps: Steps, gpu: GpuProfile | None) -> Iterator[
     if steps.source == "Optimizer.step":
         yield "Steps were counted by Optimizer.step, and figures include any warm-up that was recorded."
     if not len(loader_waits(events, steps)):
-        yield "The trace shows no DataLoader on the loop's thread, so the wait for data is unknown."
+        yield NO_LOADER
     if lacks_totals(events.allocations):
         yield "This older trace records only changes in memory, so its peaks are lower bounds."
     if gpu:

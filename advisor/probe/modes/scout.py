@@ -8,6 +8,7 @@ from time import perf_counter, process_time, time
 from typing import Any
 
 from .. import machine
+from ..device_clock import DeviceClock
 from ..imports import when_imported, wrap
 from ..isolation import real_path
 from ..loops import LIBRARY_LOOP, Observer, Pass
@@ -21,12 +22,14 @@ MOST_ITERATIONS = 3000
 EVALUATION_SECONDS, TRAINING_SECONDS, OUTER_SECONDS = 0.4, 1.5, 2.5
 WORKER_READING_SECONDS = 0.3
 RANK_ITERATIONS, RANK_OUTER_ITERATIONS = 16, 2
+SET_BY_LIGHTNING = ("PYTORCH_NVML_BASED_CUDA_CHECK", "USE_LIBUV")
+FRAMEWORK_VARIABLES = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "XDG_CACHE_HOME")
 
 
 class Progress:
     """The state of a pass at its start, and at the start of its present iteration."""
 
-    __slots__ = ("at_entry", "at_iteration", "busy", "entered", "fetched", "has_inner_work", "since", "trained")
+    __slots__ = ("at_entry", "at_iteration", "busy", "entered", "fetched", "has_inner_work", "mark", "since", "trained")
 
     def __init__(self, totals: tuple[float, ...]) -> None:
         self.at_entry = self.at_iteration = totals
@@ -34,6 +37,7 @@ class Progress:
         self.fetched = 0.0
         self.busy = self.trained = 0
         self.has_inner_work = False
+        self.mark: int | None = None
 
 
 class Scout(Observer):
@@ -50,9 +54,10 @@ class Scout(Observer):
         self.workers_read = 0.0, 0
         self.counted: dict[str, int] = {}
         self.idle: Counter[str] = Counter()
-        self.environment, self.changed_environment = dict(os.environ), False
+        self.environment, self.changed_environment = _variables(), False
         self.connected, self.read_in_setup = False, set[str]()
         self.work = Work(session.loops)
+        self.device_clock = DeviceClock(self.work)
         self.work.before.append(self._begin)
         self.work.after.append(self._end)
         when_imported("torch", self._count_optimizers)
@@ -69,9 +74,9 @@ class Scout(Observer):
             return
         if event == "import" and arguments[0] in ("torch", "numpy"):
             if not {"torch", "numpy"} & sys.modules.keys():
-                self.changed_environment = dict(os.environ) != self.environment
+                self.changed_environment = _variables() != self.environment
             elif "torch" not in sys.modules:
-                self.changed_environment |= dict(os.environ) != self.environment
+                self.changed_environment |= _variables() != self.environment
         elif event == "socket.connect" and isinstance(arguments[1], tuple):
             self.connected = True
         elif event in ("os.system", "subprocess.Popen"):
@@ -141,7 +146,10 @@ class Scout(Observer):
             progress.trained += bool(change[1])
             iterations = self.loops[current.key]["iterations"]
             if len(iterations) < MOST_ITERATIONS:
+                mark = self.device_clock.mark()
                 iterations.append(self._iteration(current, now, change))
+                self.device_clock.book(iterations[-1], progress.mark, mark)
+                progress.mark = self.device_clock.mark()
         progress.at_iteration, progress.fetched, progress.since = self.totals, current.fetch_seconds, perf_counter()
 
     def _iteration(self, current: Pass, now: float, change: list[float]) -> dict[str, Any]:
@@ -218,7 +226,14 @@ class Scout(Observer):
         trained = self.totals[1] > current.notes.at_entry[1]
         return {"done": current.done, "length": length, "told": current.length(), "whole": whole, "trained": trained}
 
+    def _preloadable(self) -> list[str]:
+        changed = _variables().items() ^ self.environment.items()
+        is_configured = any(name.startswith(FRAMEWORK_VARIABLES) for name, _ in changed)
+        names = self.session.settings["preloadable"] + ([] if is_configured else self.session.settings["frameworks"])
+        return [name for name in names if name in sys.modules]
+
     def result(self) -> dict[str, Any]:
+        self.device_clock.settle()
         sites = self.session.compiler.loops
         loops: dict[str, Any] = {
             key: dict(loop, site=sites.get(key), idle=self.idle[key]) for key, loop in self.loops.items()
@@ -237,10 +252,14 @@ class Scout(Observer):
             "device_capacity_bytes": machine.device_capacity_bytes(),
             "workers": self.workers,
             "changed_environment": self.changed_environment,
-            "packages": [name for name in self.session.settings["preloadable"] if name in sys.modules],
+            "packages": self._preloadable(),
             "downloads_read": [real_path(self.session.spec, path) for path in self.read_in_setup],
             "first_work_time": self.first_work_time,
         }
+
+
+def _variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in SET_BY_LIGHTNING}
 
 
 observe = Scout
