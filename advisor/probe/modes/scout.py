@@ -229,7 +229,8 @@ class Scout(Observer):
     def _preloadable(self) -> list[str]:
         changed = _variables().items() ^ self.environment.items()
         is_configured = any(name.startswith(FRAMEWORK_VARIABLES) for name, _ in changed)
-        names = self.session.settings["preloadable"] + ([] if is_configured else self.session.settings["frameworks"])
+        settings = self.session.settings
+        names = settings["preloadable"] + ([] if is_configured else settings.get("frameworks", []))
         return [name for name in names if name in sys.modules]
 
     def result(self) -> dict[str, Any]:
