@@ -214,6 +214,7 @@ class Forward(Record):
     """Used calls whose gradients an optimizer applied. For `discarded` they were zeroed first."""
     discarded: int = 0
     input_needs_grad: bool = False
+    weights_need_grad: bool = True
     saved_bytes: int = 0
 
 

@@ -95,6 +95,7 @@ class Graphs:
         if roots and self.active:
             fact["graphs"] += 1
             fact["input_needs_grad"] = any(tensor.requires_grad for tensor in tensors_in(event.arguments))
+            fact["weights_need_grad"] = any(weight.requires_grad for weight in event.subject.parameters())
             if "saved_bytes" not in fact:
                 nodes = nodes_behind(roots, event.notes["first_node"])
                 fact["saved_bytes"] = _saved_bytes(nodes.values())

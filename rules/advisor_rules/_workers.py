@@ -150,9 +150,8 @@ def _set_count(
         code = edits.operand(source, place.node) if place and visible else None
         is_configured = loader.supply.kind != "call" or evidence.origins.config_node(loader) is not None
         is_literal = (visible and isinstance(place.node, cst.Integer)) if place else is_configured
-        return origin.set_to(count) if origin and count != loader.workers else Change(), str(
-            count
-        ) if is_literal else code
+        change = origin.set_to(count) if origin and count != loader.workers else Change()
+        return change, str(count) if is_literal else code
     return _give(evidence, loader, "num_workers", str(count)), str(count)
 
 

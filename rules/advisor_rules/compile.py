@@ -8,7 +8,7 @@ from advisor.model.base import Edit
 from advisor.model.recording import Model
 from advisor.patching import edits
 from advisor.patching.source import Statement
-from advisor_rules._variables import changed_in
+from advisor_rules._models import home_of
 
 START_SECONDS = 40
 """A usual time to compile a small model. It only plans the trial, which measures the real one."""
@@ -113,8 +113,10 @@ def _compile(evidence: Evidence, models: list[Model], job_steps: int | None) -> 
     if not job_steps:
         raise Declined("the job's length is not known, so compiling might cost more than it saves")
     places: dict[tuple[str, Statement], list[str]] = {}
-    for model in models:
-        places.setdefault(_loop_using(evidence, model), []).append(model.name)
+    for home in (home_of(evidence, model) for model in models):
+        if home.source.loops_around(home.first_use):
+            raise Declined(f"`{home.name}` is replaced inside the loop around {home.source.site(home.first_use)}")
+        places.setdefault((home.source.file, home.first_use), []).append(home.name)
     changes: list[Edit] = []
     for (file, loop), names in places.items():
         source = evidence.project.source(file)
@@ -132,14 +134,3 @@ def _compile(evidence: Evidence, models: list[Model], job_steps: int | None) -> 
         start_seconds=START_SECONDS,
         caveat="Each start compiles again, faster once torch's cache is warm.",
     )
-
-
-def _loop_using(evidence: Evidence, model: Model) -> tuple[str, Statement]:
-    """The outermost loop, or else the statement, from which the model is called."""
-    site = model.names[-1].site
-    source = evidence.source(site)
-    statement = source.statement_at(site.line)
-    loop = source.statement([statement, *source.loops_around(statement)][-1])
-    if {model.name, model.name.partition(".")[0]} & changed_in(source, [loop]):
-        raise Declined(f"`{model.name}` is replaced inside the loop at {source.site(loop)}")
-    return site.file, loop

@@ -12,6 +12,7 @@ from advisor.patching import edits
 from advisor.patching.source import Source, Statement
 from advisor_rules._gradient_flow import BACKWARD_CALLS, backward_calls, calls_of, flow_from, forward_code
 from advisor_rules._models import home_of
+from advisor_rules._passed_through import freeze_meanwhile, passing_calls
 
 WORTH_FREEING_BYTES = 1 << 20
 USES_ALL_GRADIENTS = re.compile(r"clip_grad|add_param_group|\.grad\b|requires_grad_?\s*[(=]\s*True")
@@ -20,10 +21,12 @@ USES_ALL_GRADIENTS = re.compile(r"clip_grad|add_param_group|\.grad\b|requires_gr
 @rule("needless-grad", "Graphs are built that nothing differentiates")
 def needless_grad(evidence: Evidence) -> Iterator[Problem]:
     """With gradients on, a forward pass keeps every activation for a backward pass. In validation and inference
-    none follows, and a generator's gradients from a critic's step are thrown away.
+    none follows. A generator's gradients from a critic's step are thrown away, and so are the critic's from the
+    generator's step.
 
     **Fix.** `torch.no_grad()` on the function or around the call, and `requires_grad_(False)` for parts of a model
-    that no optimizer updates. Class: `exact`, or `rounding` where torch then picks another kernel.
+    that no optimizer updates, or for one call that only passes gradients on. Class: `exact`, or `rounding` where torch
+    then picks another kernel.
 
     **Refused** when any path through the code could lead from the result to a backward pass, whether it ran or not.
     """
@@ -42,6 +45,15 @@ def needless_grad(evidence: Evidence) -> Iterator[Problem]:
             cost=Cost(bytes=worst.saved_bytes),
             fix=partial(_no_grad, evidence, wasted),
             expected_gain=0.2 if worst.graphs > 2 else 0.01,
+        )
+    if passing := [call for call in passing_calls(evidence.survey) if call.stack]:
+        yield Problem(
+            site=passing[0].stack[0],
+            title=f"`{_model_name(evidence, passing[:1])}` computes weight gradients that are thrown away",
+            evidence=[f"At {call.stack[0]} they are zeroed before any optimizer applies them." for call in passing],
+            cost=evidence.cost(evidence.phase_share("backward"), is_bound=True),
+            fix=partial(freeze_meanwhile, evidence, passing),
+            expected_gain=0.15 * evidence.phase_share("backward"),
         )
     if evidence.survey.optimizers and (idle := [model for model in evidence.survey.models if model.unoptimized]):
         yield Problem(

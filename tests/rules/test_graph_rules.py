@@ -185,3 +185,32 @@ for x in batches:
     def test_nothing_is_claimed_of_a_training_script_that_was_not_seen_to_train(self, lab):
         script = "for x in batches:\n    model(x); model(x).sum().backward(); optimizer.step()\n"
         assert lab.probe(SETUP + OPTIMIZER + script).pretending(backwards=[]).state("needless-grad") == "not measured"
+
+
+ADVERSARIES = """
+    import torch
+    from torch import nn
+
+    critic, maker = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1)), nn.Linear(4, 4)
+    judging, making = (torch.optim.SGD(each.parameters(), lr=0.01) for each in (critic, maker))
+    for step in range(30):
+        fake = maker(torch.randn(8, 4))
+        judging.zero_grad()
+        (critic(fake.detach()).mean() - critic(torch.ones(8, 4)).mean()).backward()
+        judging.step()
+        making.zero_grad()
+        score = critic(fake)
+        (-score.mean()).backward()
+        making.step()
+"""
+
+
+def test_a_critic_is_frozen_while_it_only_passes_gradients_on(lab):
+    assert "score = critic(fake)\n    critic.requires_grad_(True)\n" in lab.probe(ADVERSARIES).proven("needless-grad")
+
+
+def test_a_critic_whose_gradients_may_be_wanted_is_left_alone(lab):
+    assert lab.probe(ADVERSARIES.replace("judging.zero_grad()", "pass")).state("needless-grad") == "passed"
+    for late in ("judging.step()", "critic[0].requires_grad_(False)"):
+        (finding,) = lab.probe(f"{ADVERSARIES}        if step > 10**6:\n            {late}\n").findings("needless-grad")
+        assert finding.declined
