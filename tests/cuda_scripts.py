@@ -1,8 +1,7 @@
-"""One CUDA script for each fault. A GPU runs them, and what it recorded is replayed on any machine."""
+"""One CUDA script for each fault. What a GPU records of them can be saved, and replayed on any machine."""
 
 import gzip
 import json
-from pathlib import Path
 
 from advisor.engine.evidence import Evidence, Probed
 from advisor.model.job import Job
@@ -11,8 +10,6 @@ from advisor.model.recording import Survey
 from advisor.model.report import Environment
 from advisor.model.scouting import Plan, Scouting
 from advisor.patching.project import Project
-
-RECORDINGS = Path(__file__).with_name("data") / "h100"
 
 TEMPLATE = """
 import torch
@@ -89,9 +86,9 @@ def save_recording(evidence, path):
     path.write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
-def load_recording(name, folder):
-    saved = json.loads(gzip.decompress((RECORDINGS / f"{name}.json.gz").read_bytes()))
-    (folder / "train.py").write_text(SCRIPTS[name])
+def load_recording(path, folder):
+    saved = json.loads(gzip.decompress(path.read_bytes()))
+    (folder / "train.py").write_text(SCRIPTS[path.name.removesuffix(".json.gz")])
     survey = Survey.model_validate(saved["survey"])
     probed = Probed(
         Job("train.py", (), folder, folder),
