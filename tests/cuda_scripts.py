@@ -10,6 +10,7 @@ from advisor.model.recording import Survey
 from advisor.model.report import Environment
 from advisor.model.scouting import Plan, Scouting
 from advisor.patching.project import Project
+from harness import write
 
 TEMPLATE = """
 import torch
@@ -88,7 +89,7 @@ def save_recording(evidence, path):
 
 def load_recording(path, folder):
     saved = json.loads(gzip.decompress(path.read_bytes()))
-    (folder / "train.py").write_text(SCRIPTS[path.name.removesuffix(".json.gz")])
+    write(folder, SCRIPTS[path.name.removesuffix(".json.gz")])
     survey = Survey.model_validate(saved["survey"])
     probed = Probed(
         Job("train.py", (), folder, folder),
