@@ -104,7 +104,7 @@ def analyze_trace(*traces: PathLike, out: PathLike | None = None) -> Result:
 def load(folder: PathLike | None = None) -> Result:
     """Read a saved report. Default: the latest under `.advisor/`."""
     path = Path(folder) if folder else folders.latest()
-    return _result(folders.load(path), path.parent if path.is_file() else path)
+    return _result(folders.load(path), folders.locate(path))
 
 
 def apply(

@@ -106,8 +106,7 @@ def apply(
     from advisor import folders
     from advisor.patching import apply as patching
 
-    folder = folder or folders.latest()
-    folder = folder.parent if folder.is_file() else folder
+    folder = folders.locate(folder)
     report = folders.load(folder)
     if undo:
         restored = ", ".join(patching.undo(report, folder, dry_run))
@@ -180,7 +179,7 @@ def render(
     from advisor.rendering import print_report, rewrite_pages
 
     path = folder or folders.latest()
-    report, folder = folders.load(path), path.parent if path.is_file() else path
+    report, folder = folders.load(path), folders.locate(path)
     if form:
         print_report(report, folder, form.value)
     else:

@@ -61,6 +61,12 @@ def latest() -> Path:
     return checks[-1].parent
 
 
+def locate(given: Path | None) -> Path:
+    """The report's folder, from that folder, a file in it, or nothing for the latest."""
+    path = given or latest()
+    return path.parent if path.is_file() else path
+
+
 def load(folder: Path) -> Report:
     path = folder / "report.json" if folder.is_dir() else folder
     try:
