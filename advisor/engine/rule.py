@@ -37,6 +37,8 @@ class Fix:
     """Rules whose fixes are pointless or unsafe together with this one."""
     unmeasurable: str | None = None
     """Why this machine cannot try it. It is then shown, and not recommended."""
+    compile_seconds: float = 0
+    """What it is expected to add to the first start alone, which fills torch's cache of compiled code."""
 
 
 @dataclass(frozen=True)

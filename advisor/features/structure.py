@@ -58,6 +58,7 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
         else None,
         job_steps=_job_steps(scouting, loops[step], plans[step], plans[epoch] if epoch else None),
         whole=sorted(whole),
+        tunes_each_shape=scouting.compiles or scouting.peak_device_bytes is not None,
     )
 
 

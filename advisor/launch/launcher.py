@@ -48,6 +48,8 @@ class Launcher:
         too_long = os.name == "posix" and len(tempfile.gettempdir()) > LONGEST_SCRATCH_PATH
         self.scratch = Path(tempfile.mkdtemp(prefix="adv", dir="/tmp" if too_long else None)).resolve()
         self.downloads = self.scratch / "downloads"
+        self.compiled = self.scratch / "compiled"
+        self.compiled.mkdir()
         self._piped = None if stdin is None else PipedInput(stdin, self.scratch / "stdin")
         self._numbers = itertools.count()
         self._added = {} if "PYTHONHASHSEED" in os.environ else {"PYTHONHASHSEED": "1"}
@@ -132,6 +134,7 @@ class Launcher:
             "token": run.token,
             "tier": self.tiers[0],
             "downloads": str(self.downloads),
+            "compiled": str(self.compiled),
             "writable": self.writable,
             "files": files,
             "hidden_variables": list(self._added),

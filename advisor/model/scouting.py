@@ -82,6 +82,7 @@ class Scouting(Outcome):
     peak_bytes: int
     peak_device_bytes: int | None
     device_capacity_bytes: int | None
+    compiles: bool = False
     workers: int
     """The most that any loader had."""
     changed_environment: bool
@@ -124,6 +125,8 @@ class Plan(Record):
     """The step loop, where whole epochs pass before it is first entered, as while a replay buffer fills."""
     whole: list[str] = []
     """Loops that the script cannot do without any iteration of."""
+    tunes_each_shape: bool = False
+    """Whether a new shape, such as a shorter last batch, costs once: it is compiled, or a GPU picks kernels for it."""
 
     @property
     def step_seconds(self) -> float:

@@ -32,7 +32,7 @@ class Comparable:
 
     def _attention(self, attend: Any, *args: Any, **kwargs: Any) -> Any:
         """On a GPU each type has a kernel of its own, with a mask of its own, so anchored steps go without."""
-        if not self.is_anchored or not (args[0] if args else kwargs["query"]).is_cuda:
+        if not (args[0] if args else kwargs["query"]).is_cuda or not self.is_anchored:
             return attend(*args, **kwargs)
         if len(args) > ATTENTION_DROPOUT_POSITION:
             return attend(*args[:ATTENTION_DROPOUT_POSITION], 0.0, *args[ATTENTION_DROPOUT_POSITION + 1 :], **kwargs)

@@ -22,13 +22,15 @@ def enter(spec: Spec) -> None:
             mirror = Mirror(spec)
             mirror.build()
             if spec.tier == "landlock":
-                landlock.allow_writes_only_in([spec.folder, "/dev", "/proc"])
+                landlock.allow_writes_only_in([*spec.own_folders, "/dev", "/proc"])
     except OSError as error:
         print(error, file=sys.stderr, flush=True)
         os._exit(UNAVAILABLE)
     for path, patched in spec.files.items():
         shutil.copyfile(patched, path if spec.tier == "overlay" else mirror.for_writing(path, keep=False))
     os.environ["TMPDIR"] = os.path.join(spec.folder, "tmp")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = spec.compiled
+    os.environ["TRITON_CACHE_DIR"] = os.path.join(spec.compiled, "triton")
     os.chdir(visible_path(spec, spec.cwd))  # the old working folder lies under the mounts
 
 

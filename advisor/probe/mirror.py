@@ -101,7 +101,7 @@ class Mirror:
 
     def _is_exempt(self, path: str) -> bool:
         in_project = (path + os.sep).startswith(self.spec.root + os.sep)
-        is_ours = (path + os.sep).startswith(self.spec.folder + os.sep)
+        is_ours = (path + os.sep).startswith(tuple(folder + os.sep for folder in self.spec.own_folders))
         return is_ours or (path.startswith(SHARED_WITH_THE_SYSTEM) and not in_project)
 
     def _worth_copying(self, folder: str) -> bool:

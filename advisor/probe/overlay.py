@@ -27,9 +27,10 @@ WRITTEN_ARGUMENT |= {"os.rename": 1, "os.symlink": 1, "os.link": 1, "os.chmod": 
 def enter(spec: Spec) -> None:
     _unshare()
     _mount("none", "/", None, MS_REC | MS_PRIVATE)
-    _mount(spec.folder, spec.folder, None, MS_BIND)
     _set_read_only("/", True, AT_RECURSIVE)
-    _set_read_only(spec.folder, False)
+    for folder in spec.own_folders:
+        _mount(folder, folder, None, MS_BIND)
+        _set_read_only(folder, False)
     for path in ("/dev", "/dev/shm", "/dev/pts", "/proc"):
         with contextlib.suppress(OSError):
             _set_read_only(path, False)
@@ -104,7 +105,7 @@ def _cover(spec: Spec, path: str, even_if_writable: bool = False) -> None:
     uncovered = even_if_writable and folder.startswith("/dev/") and not _within(folder, _overlays)
     if not uncovered and not os.statvfs(folder).f_flag & os.ST_RDONLY:
         return
-    mounts = [point for point in _mount_points() if not _within(point, [spec.folder])]
+    mounts = [point for point in _mount_points() if not _within(point, spec.own_folders)]
     top = _highest_coverable(folder, mounts)
     if top == "/":
         raise OSError(errno.EROFS, "the root folder cannot be overlaid")
@@ -154,7 +155,7 @@ def _overlay(spec: Spec, top: str, inner_mounts: list[str]) -> None:
             handles.callback(os.close, handle)
             return f"/proc/self/fd/{handle}"
 
-        kept = {point: pinned(point) for point in (*inner_mounts, spec.folder) if _within(point, [top])}
+        kept = {point: pinned(point) for point in (*inner_mounts, *spec.own_folders) if _within(point, [top])}
         options = f"lowerdir={pinned(top)},upperdir={pinned(upper)},workdir={pinned(work)},userxattr,volatile"
         _mount("overlay", top, "overlay", 0, options)
         for point, source in sorted(kept.items()):

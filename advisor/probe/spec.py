@@ -21,6 +21,8 @@ class Spec:
     tier: str
     downloads: str
     """A tree, laid out by absolute path, of what the first run downloaded."""
+    compiled: str
+    """torch's cache of compiled code, which the runs of one check share."""
     writable: list[str]
     files: dict[str, str]
     """Patched sources: the real path, and the file that holds its new bytes."""
@@ -43,6 +45,11 @@ class Spec:
     @property
     def launches_ranks(self) -> bool:
         return self.ranks * self.nodes > 1
+
+    @property
+    def own_folders(self) -> list[str]:
+        """Where writes are neither refused nor redirected."""
+        return [self.folder, self.compiled]
 
     @classmethod
     def load(cls, path: str) -> "Spec":

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from statistics import fmean
 
 import psutil
 
@@ -32,6 +31,8 @@ class Bench:
     """The time of the script with the kept fixes, over the original's."""
     gate: Gate = field(init=False)
     _kept_workers: int = 0
+    _compiled: list[tuple[Fix, float]] = field(default_factory=list)
+    """What each fix that compiles added to its first run."""
     _overrun: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -58,12 +59,16 @@ class Bench:
         paces = [self._pace(before), self._pace(after)]
         if alternate:  # both sides take the same slices
             workers, paces = [math.lcm(*(max(1, count) for count in workers))] * 2, [max(paces)] * 2
+        plan = self.probed.plan
+        if any(fix.compile_seconds for fix in after):
+            plan = plan.model_copy(update={"tunes_each_shape": True})
         first, second = (
-            schedule_for(self.probed.plan, self.start_seconds, pace, count, by_steps)
+            schedule_for(plan, self.start_seconds, pace, count, by_steps)
             for pace, count in zip(paces, workers, strict=True)
         )
         sides = Side(self.job(before), first), Side(self.job(after), second, self._patience(after))
-        return Comparison(self.launcher, *sides, alternate)
+        compiling = [seconds for fix, seconds in self._compiled if fix in after and fix not in before]
+        return Comparison(self.launcher, *sides, alternate, cold_start_seconds=max(compiling, default=None))
 
     def _steps_tell_enough(self, fix: Fix) -> bool:
         """A rung may skip a validation that is a small part of a long epoch, and a large part of a short run."""
@@ -99,7 +104,11 @@ class Bench:
         after = [*before, fix]
         self.gate.patience = self._patience(after)
         new_lines = self.probed.project.changed_lines(edits_of(before), edits_of(after))
-        return self.gate.check(self.job(before), self.job(after), fix, new_lines)
+        result = self.gate.check(self.job(before), self.job(after), fix, new_lines)
+        if fix.compile_seconds and result.passed:
+            without, cold = (self.gate.first_seconds(self.job(fixes)) for fixes in (before, after))
+            self._compiled.append((fix, cold - without))
+        return result
 
     def already_does(self, kept: Sequence[Fix], fix: Fix) -> bool:
         """Whether the kept fixes have freed the memory that this one is after."""
@@ -113,8 +122,8 @@ class Bench:
 
     def gate_seconds(self, before: Sequence[Fix], fix: Fix) -> float:
         steps = self.gate.settings["planned_steps"] * self.probed.plan.step_seconds * self.pace
-        each = fmean(self.gate.seconds[-2:]) if self.gate.seconds else self.start_seconds + steps
-        return fix.start_seconds + each * (1 if self.gate.has_run(self.job(before)) else 2)
+        each = self.gate.usual_seconds or self.start_seconds + steps
+        return fix.start_seconds + fix.compile_seconds + each * (1 if self.gate.has_run(self.job(before)) else 2)
 
     def _planned(self, comparison: Comparison) -> float:
         return comparison.before.schedule.seconds + comparison.after.schedule.seconds
@@ -123,7 +132,7 @@ class Bench:
         """A candidate that hangs must not take the whole budget with it."""
         plan = self.probed.plan
         slowest = max(loop.seconds for loop in plan.loops.values() if loop.role in ("step", "beside"))
-        starts = self.start_seconds + sum(fix.start_seconds for fix in fixes)
+        starts = self.start_seconds + sum(fix.start_seconds + fix.compile_seconds for fix in fixes)
         return SHORTEST_PATIENCE_SECONDS + 4 * starts + 10 * slowest
 
 

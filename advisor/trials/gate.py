@@ -33,9 +33,9 @@ SEED_SPREADS = 5
 class Gate:
     def __init__(self, launcher: Launcher, plan: Plan) -> None:
         self.launcher, self.settings = launcher, gate_settings(plan)
-        self.seconds: list[float] = []
         self.patience: float | None = None
         self._runs: list[tuple[Job, int, int, GateRun]] = []
+        self._durations: list[tuple[Job, float]] = []
         self._override_seeds = self._starts_alike = False
         self._sensitivities: dict[float, Deviation] = {}
 
@@ -59,6 +59,13 @@ class Gate:
             losses_after=losses(new),
         )
 
+    @property
+    def usual_seconds(self) -> float | None:
+        return fmean(seconds for _, seconds in self._durations[-2:]) if self._durations else None
+
+    def first_seconds(self, job: Job) -> float:
+        return next(seconds for known, seconds in self._durations if known == job)
+
     def has_run(self, job: Job) -> bool:
         return any(known == job for known, *_ in self._runs)
 
@@ -79,7 +86,7 @@ class Gate:
             run.wait()
             printed = run.output("stdout").replace(str(run.folder), "")
             recording = run.recordings(GateRun)[0].model_copy(update={"printed": printed})
-        self.seconds.append(time.monotonic() - started)
+        self._durations.append((job, time.monotonic() - started))
         return recording
 
     def _equivalence(self, before: Job, after: Job, claimed: Effect) -> tuple[Effect, list[GateCheck]]:

@@ -79,6 +79,10 @@ class Ladder:
             self.budget.turn_away(attempt, 2 * pair + gate + max(0, -spare) * (not kept))
             return
         self.progress(f"Trying {attempt.rule} ({self.budget.left:.0f} s of the budget left)")
+        if attempt.fix.compile_seconds:  # the gate's run fills the cache, and the race is then as quick as any
+            if not self.passes_gate(attempt):
+                return
+            gate, spare = 0, self._spare_seconds([attempt.fix])
         until = time.monotonic() - gate + spare * max(1 / candidates_left, min(0.6, attempt.candidate.expected_gain))
         attempt.fix = race.best_of(self.bench, kept, attempt.candidate.alternatives, until - 1.5 * pair)
         self._judge(attempt, race.race(self.bench, kept, [*kept, attempt.fix], until, may_tie=attempt.fix.frees_memory))
@@ -135,7 +139,8 @@ class Ladder:
         likely: list[Attempt] = []
         for attempt in sorted(attempts, key=lambda each: -each.candidate.expected_gain):
             gain, is_knob = attempt.candidate.expected_gain, len(attempt.candidate.alternatives) > 1
-            if gain >= (0.3 if is_knob else 0.02) and attempt.fix.start_seconds < 0.05 * self.budget.seconds:
+            starts_quickly = attempt.fix.start_seconds < 0.05 * self.budget.seconds and not attempt.fix.compile_seconds
+            if gain >= (0.3 if is_knob else 0.02) and starts_quickly:
                 with contextlib.suppress(Declined):
                     self.bench.job([each.fix for each in (*likely, attempt)])
                     likely += [attempt] * (not attempt.clash_with(likely))

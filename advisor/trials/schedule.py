@@ -58,7 +58,8 @@ class _Planner:
     def by_steps(self) -> dict[str, dict[str, Any]]:
         step, cycle = self.plan.loops[self.plan.step], self.plan.cycle
         warm = max(self._warm(step), self.workers + 1)
-        available = max(cycle, (self._steps_at_hand() or 10**9) - warm - self.plan.idle_steps)
+        last = self.plan.tunes_each_shape
+        available = max(cycle, (self._steps_at_hand() or 10**9) - warm - self.plan.idle_steps - last)
         stride = min(self._stride(step), cycle * max(1, available // 3 // cycle))
         limit = stride * max(1, min(self._slices(step, stride, self.seconds), available // stride))
         self.expected += (warm + limit) * step.seconds * self.pace
@@ -85,10 +86,11 @@ class _Planner:
         return paces
 
     def _sampled(self, loop: LoopPlan, epoch: float, whole: bool, rounds: int) -> dict[str, Any]:
-        warm = self._warm(loop) if loop.may_cut else None
         stride, length = self._stride(loop), loop.length or 0
         limit = 1 + stride * self._slices(loop, stride, self.seconds * length * loop.seconds * self.pace / epoch)
         cut = loop.may_cut and not whole and limit < length
+        must_see_its_end = self.plan.tunes_each_shape and not cut
+        warm = self._warm(loop) if loop.may_cut and not must_see_its_end else None
         self.expected += ((warm or length) + rounds * (limit if cut else length)) * loop.seconds * self.pace
         sliced = cut or (loop.length and epoch > 2 * SLICE_SECONDS)
         return _pace(

@@ -50,6 +50,8 @@ class Comparison:
     after: Side
     alternate: bool
     """Both alive and taking turns by slices. Otherwise one runs after the other."""
+    cold_start_seconds: float | None = None
+    """What `after` added to a start before torch had cached its compiled code, which these runs no longer show."""
     pairs: list[tuple[Result, Result]] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
 
@@ -77,6 +79,7 @@ class Comparison:
     def measurement(self) -> Measurement:
         logs, (before, after) = self.logs, zip(*self.pairs, strict=True)
         before_ms = 1000 * median(sum(result.slices) for result in before)
+        one_off = median(b.timing.ready_seconds - a.timing.ready_seconds for a, b in self.pairs)
         return Measurement(
             verdict=statistics.verdict(logs),
             speedup=statistics.speedup(logs),
@@ -88,7 +91,7 @@ class Comparison:
             after_memory_bytes=int(median(result.memory_bytes for result in after)),
             before_gpu_memory_bytes=before[0].timing.peak_device_bytes,
             after_gpu_memory_bytes=after[0].timing.peak_device_bytes,
-            one_off_seconds=median(b.timing.ready_seconds - a.timing.ready_seconds for a, b in self.pairs),
+            one_off_seconds=max(one_off, self.cold_start_seconds or one_off),
         )
 
     def _start(self, index: int) -> Run:

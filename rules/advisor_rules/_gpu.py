@@ -52,6 +52,13 @@ def share_of_step(evidence: Evidence, ms: float) -> float:
     return min(1.0, ms / evidence.step_ms)
 
 
+def launch_bound_share(evidence: Evidence) -> float:
+    """Less what the profiler added: it slows the host, which makes the GPU look idler than it is."""
+    gpu = evidence.gpu_profile
+    overhead_ms = max(0.0, gpu.busy_ms + gpu.idle_ms - evidence.step_ms)
+    return share_of_step(evidence, max(0.0, gpu.idle.launch_ms - overhead_ms))
+
+
 def layers(evidence: Evidence) -> set[str]:
     return {layer for model in evidence.survey.models for layer in model.layers}
 

@@ -21,12 +21,9 @@ def batch_size(evidence: Evidence) -> Iterator[Problem]:
     """
     if _gpu.preview_of(evidence):
         raise NotMeasured("only a real GPU shows whether it is kept busy")
-    gpu = evidence.gpu_profile
+    share = _gpu.launch_bound_share(evidence)
     if not evidence.probed and not evidence.trace.steps:
         raise NotApplicable("the trace has no steps")
-    # The profiler slows the host, which makes the GPU look idler than it is.
-    overhead_ms = max(0.0, gpu.busy_ms + gpu.idle_ms - evidence.step_ms)
-    share = _gpu.share_of_step(evidence, gpu.idle.launch_ms - overhead_ms)
     if share < SMALLEST_SHARE:
         return
     peak, capacity = _memory(evidence)

@@ -1,5 +1,6 @@
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from functools import partial
 
@@ -8,10 +9,12 @@ from advisor.model.base import Edit
 from advisor.model.recording import Model
 from advisor.patching import edits
 from advisor.patching.source import Statement
+from advisor_rules import _gpu
 from advisor_rules._models import home_of
 
-START_SECONDS = 40
-"""A usual time to compile a small model. It only plans the trial, which measures the real one."""
+COMPILE_SECONDS, CACHED_SECONDS = 30, 3
+"""Usual times to compile a small model, and to load it again. They only plan the trial, which measures the real ones."""
+OLDEST_GPU = (7, 0)
 SMALLEST_SHARE = 0.25
 LIKELY_SAVING = 0.4
 """Of the time in fusable operators, or spent waiting for launches."""
@@ -21,7 +24,7 @@ FUSABLE = re.compile(
     r"|where|masked_fill|sum|mean|copy|cat|(log_)?softmax|native_(layer|batch)_norm)(_|_backward|_backward_data)?"
 )
 EXPORTS = ("torch.jit.script", "torch.jit.trace", "torch.onnx.export", "torch.export.export")
-RECURRENT = {"RNN", "GRU", "LSTM"}
+NEEDED = ("shutil.which", "sys.platform")
 
 
 @rule("compile", "Many small operators could be compiled into a few")
@@ -29,19 +32,19 @@ def compile_model(evidence: Evidence) -> Iterator[Problem]:
     """Each small operator is a trip through Python and a pass over memory, and on a GPU a launch that the device may
     have to wait for. `torch.compile` joins them into a few kernels, at the price of compiling at each start.
 
-    **Fix.** `model.compile()`, which works in place and so keeps checkpoint keys. It is skipped on a machine without
-    `g++`. Class: `rounding`, or `random-stream` for a model that draws random numbers. The trial measures the time to
-    compile and counts it against the job's length.
+    **Fix.** `model.compile(dynamic=False)`, which works in place and so keeps checkpoint keys. It is skipped except on
+    Linux with `g++`. Class: `rounding`, or `random-stream` for a model that draws random numbers. The trial measures
+    the time to compile with an empty cache, and counts it against the job's length.
 
     **Not proposed** where the job is too short to pay that time back, where input shapes keep changing, for recurrent
-    layers, and with double backward. **Refused** where the job's length is not known, and where the script exports
-    the model or has its own switch for compiling.
+    layers, with double backward, and on GPUs before Volta. **Refused** where the job's length is not known, and where
+    the script exports the model or has its own switch for compiling.
     """
     gpu = evidence.trace.gpu
     if gpu and gpu.compiled:
         return
     if gpu:
-        share = min(1.0, gpu.idle.launch_ms / (evidence.trace.step_ms or evidence.step_ms))
+        share = _gpu.launch_bound_share(evidence)
         fact = f"The GPU waits for the next of {gpu.kernel_launches:,.0f} launches for {share:.0%} of a step."
     else:
         share = _fusable_share(evidence)
@@ -59,12 +62,14 @@ def compile_model(evidence: Evidence) -> Iterator[Problem]:
         )
         return
     models = _compilable(evidence)
-    break_even = START_SECONDS / (LIKELY_SAVING * share * evidence.plan.step_seconds)
+    break_even = COMPILE_SECONDS / (LIKELY_SAVING * share * evidence.plan.step_seconds)
     job_steps = evidence.plan.job_steps
     if job_steps and job_steps < 2 * break_even:
         raise NotApplicable(f"the job's {job_steps:,} steps are too few to pay back the time to compile")
-    if not shutil.which("g++"):
-        raise NotMeasured("compiling needs `g++`, which is not on PATH")
+    if gpu and (_gpu.capability(evidence) or OLDEST_GPU) < OLDEST_GPU:
+        raise NotApplicable("torch cannot compile for a GPU before Volta")
+    if sys.platform != "linux" or not shutil.which("g++"):
+        raise NotMeasured("compiling is tried only on Linux, with `g++` on PATH")
     length = f"The job has {job_steps:,}." if job_steps else "The job's length is not known."
     yield Problem(
         site=models[0].names[-1].site,
@@ -96,7 +101,7 @@ def _compilable(evidence: Evidence) -> list[Model]:
     if any(len(model.input_shapes) > MOST_SHAPES for model in in_steps):
         raise NotApplicable("input shapes keep changing, and each change may compile again")
     # `Module.compile` does not trace a `forward` that is torch's own.
-    models = [m for m in in_steps if m.names and not m.type.startswith("torch.") and RECURRENT.isdisjoint(m.layers)]
+    models = [m for m in in_steps if m.names and not m.type.startswith("torch.") and _gpu.RNNS.isdisjoint(m.layers)]
     if not models:
         raise NotApplicable("no model of the script's own class, without recurrent layers, is called in a step")
     return models
@@ -120,10 +125,12 @@ def _compile(evidence: Evidence, models: list[Model], job_steps: int | None) -> 
     changes: list[Edit] = []
     for (file, loop), names in places.items():
         source = evidence.project.source(file)
-        which, imports = edits.reference(source, "shutil.which")
-        calls = "".join(f"\n    {name}.compile()" for name in names)
-        code = f"if {which}({source.quoted('g++')}):  # compiling needs a C++ compiler{calls}"
-        changes += [*imports, *edits.insert_before(source, loop, code + "\n")]
+        (which, for_which), (system, for_system) = (edits.reference(source, each) for each in NEEDED)
+        # Left to itself, torch replaces the code that was timed with a general one at the second shape.
+        calls = "".join(f"\n    {name}.compile(dynamic=False)" for name in names)
+        test = f"{system} == {source.quoted('linux')} and {which}({source.quoted('g++')})"
+        code = f"if {test}:  # compiling needs a C++ compiler{calls}\n"
+        changes += [*for_which, *for_system, *edits.insert_before(source, loop, code)]
     draws = any(op.name.startswith(("dropout", "rand", "bernoulli", "normal")) for op in evidence.survey.operations)
     draws |= any("Dropout" in layer for model in models for layer in model.layers)
     return Fix(
@@ -131,6 +138,8 @@ def _compile(evidence: Evidence, models: list[Model], job_steps: int | None) -> 
         effect="random-stream" if draws else "rounding",
         edits=changes,
         took_effect=lambda run: any(model.compiled for model in run.models),
-        start_seconds=START_SECONDS,
-        caveat="Each start compiles again, faster once torch's cache is warm.",
+        start_seconds=CACHED_SECONDS,
+        compile_seconds=COMPILE_SECONDS,
+        caveat="The start-up time is for an empty cache, and later starts are quicker. A shape that the trial did not "
+        "meet, such as a long epoch's shorter last batch, is compiled once more.",
     )

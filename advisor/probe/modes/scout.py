@@ -251,6 +251,7 @@ class Scout(Observer):
             "peak_bytes": machine.peak_resident_bytes(),
             "peak_device_bytes": machine.peak_device_bytes(),
             "device_capacity_bytes": machine.device_capacity_bytes(),
+            "compiles": "torch._inductor.codecache" in sys.modules,
             "workers": self.workers,
             "changed_environment": self.changed_environment,
             "packages": self._preloadable(),
