@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from advisor.check import gather_evidence
-from advisor.engine import Evidence
+from advisor.engine import Evidence, Fix
 from advisor.engine.discovery import choose
 from advisor.engine.outcomes import diagnose
 from advisor.launch.launcher import Launcher
+from advisor.model.base import Edit
 from advisor.model.job import Job
 from advisor.model.report import Summary
 from advisor.probing import Prober
@@ -37,6 +38,12 @@ def advisor(*arguments, cwd, **options):
 def snapshot(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path: (path.read_bytes(), os.stat(path).st_mode) for path in files}
+
+
+def planted(probe, effect, old, new):
+    """A fix that replaces some text of train.py."""
+    start = probe.evidence.project.text("train.py").index(old)
+    return Fix("planted", effect, [Edit(file="train.py", start=start, end=start + len(old), text=new)])
 
 
 @dataclass

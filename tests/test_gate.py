@@ -2,11 +2,9 @@
 
 import pytest
 
-from advisor.engine import Fix
 from advisor.engine.outcomes import Candidate
-from advisor.model.base import Edit
 from advisor.trials.search import Search
-from harness import Lab
+from harness import Lab, planted
 
 SCRIPT = """
     import time
@@ -56,11 +54,6 @@ def probe(launcher, tmp_path_factory):
 @pytest.fixture(scope="module")
 def bench(probe):
     return probe.bench()
-
-
-def planted(probe, effect, old, new):
-    start = probe.evidence.project.text("train.py").index(old)
-    return Fix("planted", effect, [Edit(file="train.py", start=start, end=start + len(old), text=new)])
 
 
 REPLACING = "sampler=torch.utils.data.RandomSampler(range(256), replacement=True)"

@@ -138,6 +138,28 @@ def test_the_script_works_and_no_real_file_changes(places, tier, user):
     assert not processes_of(near)
 
 
+@pytest.mark.parametrize("tier", ["overlay", "landlock", "mirror"])
+def test_runs_share_one_cache_of_compiled_code_which_is_not_the_users(tmp_path, tier, monkeypatch):
+    script = """
+        import os, subprocess
+        for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+            os.makedirs(os.environ[name], exist_ok=True)
+            subprocess.run(f"echo native >> ${name}/kernels", shell=True, check=True)
+            with open(os.path.join(os.environ[name], "kernels"), "a") as file:
+                file.write("python ")
+            print(open(file.name).read())
+    """
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "own"))
+    job = Job("train.py", (), write(tmp_path, script), tmp_path)
+    settings = {"whole": [], "seconds": 10, "in_lockstep": False, "preloadable": []}
+    with Launcher(tier, 60) as launcher:
+        for runs in (1, 2):
+            with launcher.start(job, "scout", settings) as run:
+                run.wait()
+                assert run.output("stdout").split() == ["native", "python"] * 2 * runs, run.output("stderr")
+    assert not (tmp_path / "own").exists()
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 def test_a_signal_leaves_no_process_and_no_scratch(places, how):
     near, _ = places

@@ -12,12 +12,13 @@ from advisor.model.profile import Profile
 from advisor.model.recording import Framework, Gpu, Operation, Settings, Survey
 from advisor.model.report import Cost, Environment
 from advisor.model.scouting import TRAINER_LOOPS, Plan, Scouting
-from advisor.model.trace import GpuProfile, TraceProfile
+from advisor.model.trace import GpuProfile, OperatorTime, TraceProfile
 from advisor.patching.origins import Origins
 from advisor.patching.project import Project
 from advisor.patching.source import Source
 
 T = TypeVar("T")
+NO_CUPTI = "the profiler saw no GPU events, so CUPTI is probably missing"
 
 
 class NotApplicable(Exception):
@@ -88,8 +89,15 @@ class Evidence:
     @property
     def gpu_profile(self) -> GpuProfile:
         if self.probed and self.gpu:
-            return _needed(self.trace.gpu, "the profiler saw no GPU events, so CUPTI is probably missing")
+            return _needed(self.trace.gpu, NO_CUPTI)
         return _needed(self.trace.gpu, "the trace has no GPU events")
+
+    @property
+    def operators(self) -> list[OperatorTime]:
+        """With shares of the time on the device that computes. A GPU's cannot be told from the host's."""
+        if self.probed and self.settings.gpu:
+            _needed(self.trace.gpu, NO_CUPTI)
+        return self.trace.operators
 
     @property
     def on_cpu(self) -> bool:
@@ -140,7 +148,7 @@ class Evidence:
 
     def operator_share(self, *parts: str) -> float:
         """The share of operator time in operators whose name holds one of `parts`."""
-        return sum(op.share for op in self.trace.operators if any(part in op.name.lower() for part in parts))
+        return sum(op.share for op in self.operators if any(part in op.name.lower() for part in parts))
 
     def operations_on(self, file: str, lines: Iterable[int]) -> list[Operation]:
         wanted = set(lines)

@@ -71,11 +71,13 @@ def batch_share(survey: Survey) -> float:
 
 def summary_of(plan: Plan, scouting: Scouting, profile: Profile) -> Summary:
     step_ms, host = 1000 * plan.step_seconds, profile.memory[0]
+    gpu = profile.trace.gpu if profile.trace else None
     return Summary(
         steps=len(scouting.loops[plan.step].iterations),
         step_ms=step_ms,
         loader_wait_share=min(1.0, profile.phases.data_ms / step_ms) if profile.phases else None,
-        gpu_busy_share=profile.trace.gpu_busy_share if profile.trace else None,
+        # The profiler slows the host and not the kernels, so these are set against the scout's step.
+        gpu_busy_share=min(1.0, gpu.busy_ms / step_ms) if gpu else None,
         peak_memory_bytes=host.peak_bytes or None,
         peak_gpu_memory_bytes=scouting.peak_device_bytes,
         step_kind=plan.kind,

@@ -32,9 +32,10 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
     if not nest:
         return None
     step, epoch = nest[-1], _epoch_loop(nest, scouting.paths, loops)
+    tunes = scouting.compiles or scouting.peak_device_bytes is not None
     trained = _of_training(loops[step].iterations)
     cycle = _cycle_of(trained)
-    steady = _steady(trained, cycle)
+    steady = _steady(_without_first_ending(trained, loops[step]) if tunes and cycle == 1 else trained, cycle)
     plans = {
         key: _plan_loop(loop, role, steady if key == step else None, _can_cut(key, loop, whole), key in scouting.cut)
         for key, loop in loops.items()
@@ -53,12 +54,13 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
         slows_down=_slows_down(steady),
         loops=plans,
         steady=steady,
-        epoch_seconds=_epoch_seconds(loops, _within(epoch, plans, scouting.paths), epoch)
+        epoch_seconds=_epoch_seconds(loops, _within(epoch, plans, scouting.paths), epoch, tunes)
         if regular and epoch
         else None,
         job_steps=_job_steps(scouting, loops[step], plans[step], plans[epoch] if epoch else None),
         whole=sorted(whole),
-        tunes_each_shape=scouting.compiles or scouting.peak_device_bytes is not None,
+        tunes_each_shape=tunes,
+        first_step_seconds=trained[0].seconds,
     )
 
 
@@ -179,6 +181,12 @@ def _steady(iterations: list[Iteration], cycle: int) -> list[Iteration]:
     return chosen[len(chosen) % cycle :] or iterations
 
 
+def _without_first_ending(iterations: list[Iteration], loop: Loop) -> list[Iteration]:
+    """A pass may end in a shorter batch, which is slow the first time where each new shape is tuned for."""
+    ending = next((each for each in iterations if each.index + 1 == _length(loop)), None)
+    return [each for each in iterations if each is not ending] or iterations
+
+
 def _slows_down(steady: list[Iteration]) -> bool:
     ordered = [iteration.seconds for iteration in sorted(steady, key=lambda iteration: iteration.index)]
     third = len(ordered) // 3
@@ -190,13 +198,14 @@ def _within(epoch: str, plans: dict[str, LoopPlan], paths: list[WorkPath]) -> di
     return {key: plan for key, plan in plans.items() if any({epoch, key} <= set(path.loops) for path in paths)}
 
 
-def _epoch_seconds(loops: dict[str, Loop], plans: dict[str, LoopPlan], epoch: str) -> float:
+def _epoch_seconds(loops: dict[str, Loop], plans: dict[str, LoopPlan], epoch: str, starts_slowly: bool) -> float:
     """A full epoch: what the scout timed, plus the iterations that it skipped."""
-    rounds, begun = loops[epoch].iterations, sum(each.done for each in loops[epoch].passes)
-    skipped = 0.0
+    timed, begun = loops[epoch].iterations, sum(each.done for each in loops[epoch].passes)
+    first = int(starts_slowly and len(timed) > 1)
+    rounds, skipped = timed[first:], 0.0
     for key, plan in plans.items():
         if plan.role in ("step", "between", "beside"):
             per_round = max(1, len(loops[key].passes) // max(begun, 1))
-            passes = loops[key].passes[: per_round * len(rounds)]
+            passes = loops[key].passes[per_round * first : per_round * len(timed)]
             skipped += plan.seconds * sum(max(0, (each.length or 0) - each.done) for each in passes)
     return fmean(iteration.seconds for iteration in rounds) + skipped / len(rounds)

@@ -43,6 +43,8 @@ class Launcher:
         """The one in use, then those to fall back on."""
         self.timeout = timeout
         self.deadline: float | None = None
+        self.fits_two_runs = True
+        """Until a run fails beside another and works alone, as on a GPU that serves one process at a time."""
         self.writable: list[str] = []
         self.stdin: Path | None = None
         too_long = os.name == "posix" and len(tempfile.gettempdir()) > LONGEST_SCRATCH_PATH

@@ -127,6 +127,7 @@ class Plan(Record):
     """Loops that the script cannot do without any iteration of."""
     tunes_each_shape: bool = False
     """Whether a new shape, such as a shorter last batch, costs once: it is compiled, or a GPU picks kernels for it."""
+    first_step_seconds: float = 0
 
     @property
     def step_seconds(self) -> float:

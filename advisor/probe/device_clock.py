@@ -7,6 +7,7 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 
+from . import machine
 from .work import Event, Work
 
 MOST_MARKS = 50_000
@@ -23,8 +24,8 @@ class DeviceClock:
         work.after.append(self._end)
 
     def _begin(self, event: Event) -> None:
-        if self.stream is None and event.kind == "forward" and (weight := next(event.subject.parameters())).is_cuda:
-            self.stream = self.work.torch.cuda.current_stream(weight.device)
+        if self.stream is None and event.kind == "forward" and (gpus := machine.used_gpus()):
+            self.stream = self.work.torch.cuda.current_stream(gpus[0])
         self.mark(event.kind)
 
     def _end(self, _: Event) -> None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sized
 from typing import Any
 
+from . import machine
 from .frameworks import hydra, supply
 from .frameworks.copies import replace_copies
 from .frameworks.owners import Owners
@@ -240,7 +241,7 @@ class Facts:
 
     def _read_settings(self) -> Fact:
         torch, multiprocessing = self.work.torch, sys.modules["multiprocessing"]
-        gpu = torch.cuda.get_device_properties(torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+        gpu = next((torch.cuda.get_device_properties(index) for index in machine.used_gpus()), None)
         try:
             tf32 = torch.backends.cuda.matmul.allow_tf32
         except RuntimeError:  # the script uses `fp32_precision`, which the older flag cannot express

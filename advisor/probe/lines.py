@@ -9,6 +9,7 @@ from time import perf_counter
 from types import FrameType
 from typing import Any
 
+from . import machine
 from .sites import Sites
 
 MOST_UNTIMED_CALLS = 300
@@ -30,6 +31,8 @@ class Lines:
         """Where time is booked. None only notes which lines run."""
         self.on_line: Callable[[Line | None], None] | None = None
         self.on_return: Callable[[FrameType, Any], None] | None = None
+        self.waits_for: list[int] = []
+        """GPUs to wait for after each timed line, or their work would be booked to whichever line waits next."""
         self.times: defaultdict[tuple[str, Line], list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
         self._calls: Counter[int] = Counter()
         self._open: list[tuple[FrameType, Line]] = []
@@ -129,6 +132,8 @@ class Lines:
         return frame not in self._outer
 
     def _book(self) -> None:
+        if self.waits_for:
+            machine.wait_for(self.waits_for)
         seconds = perf_counter() - self._since
         if self.bucket and self._open:
             self.times[self.bucket, self._open[-1][1]][1] += seconds

@@ -65,19 +65,39 @@ def cuda_in_use() -> Any:
     return cuda if cuda and hasattr(cuda, "is_initialized") and cuda.is_initialized() else None
 
 
+def used_gpus() -> list[int]:
+    """The fullest first. torch's own default is the current card, which `.to("cuda:1")` does not change."""
+    if not (cuda := cuda_in_use()):
+        return []
+    held = {gpu: cuda.memory_reserved(gpu) for gpu in range(cuda.device_count())}
+    return sorted(filter(held.get, held), key=lambda gpu: -held[gpu]) or [cuda.current_device()]
+
+
+def device_bytes() -> int | None:
+    return next((cuda_in_use().memory_allocated(gpu) for gpu in used_gpus()), None)
+
+
 def peak_device_bytes() -> int | None:
-    cuda = cuda_in_use()
-    return cuda.max_memory_allocated() if cuda else None
+    return max((cuda_in_use().max_memory_allocated(gpu) for gpu in used_gpus()), default=None)
 
 
 def device_capacity_bytes() -> int | None:
     """What is free, and what this process holds. Other users of the card count against it."""
     cuda = cuda_in_use()
-    return cuda.mem_get_info()[0] + cuda.memory_reserved() if cuda else None
+    return next((cuda.mem_get_info(gpu)[0] + cuda.memory_reserved(gpu) for gpu in used_gpus()), None)
+
+
+def wait_for(gpus: list[int]) -> None:
+    cuda = cuda_in_use()
+    with contextlib.suppress(RuntimeError):  # a failed kernel, which the script's own next call reports
+        if cuda and not cuda.is_current_stream_capturing():
+            for gpu in gpus:
+                cuda.synchronize(gpu)
 
 
 def synchronize() -> None:
-    if cuda := cuda_in_use():
-        cuda.synchronize()
+    if gpus := used_gpus():
+        for gpu in gpus:
+            cuda_in_use().synchronize(gpu)
     elif sys.platform == "darwin" and "torch" in sys.modules and sys.modules["torch"].backends.mps.is_available():
         sys.modules["torch"].mps.synchronize()

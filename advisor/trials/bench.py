@@ -21,6 +21,7 @@ from advisor.trials.timing import Comparison, Side, SideFailed
 
 SHORTEST_PATIENCE_SECONDS = 15
 LONG_EPOCH_SECONDS = 10
+LONGEST_LOADING_SECONDS = 4
 
 
 @dataclass
@@ -42,6 +43,16 @@ class Bench:
     def start_seconds(self) -> float:
         """What one run takes to reach its first step."""
         return self.probed.survey.setup_seconds
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.probed.scouting.peak_device_bytes is not None
+
+    @property
+    def _loading_seconds(self) -> float:
+        """What a first step adds, for a GPU's libraries or compiled code. The scout found the caches colder."""
+        plan = self.probed.plan
+        return min(plan.first_step_seconds, LONGEST_LOADING_SECONDS) if plan.tunes_each_shape else 0
 
     def job(self, fixes: Sequence[Fix]) -> Job:
         options = {flag: value for fix in fixes for flag, value in fix.options.items()}
@@ -106,7 +117,7 @@ class Bench:
         new_lines = self.probed.project.changed_lines(edits_of(before), edits_of(after))
         result = self.gate.check(self.job(before), self.job(after), fix, new_lines)
         if fix.compile_seconds and result.passed:
-            without, cold = (self.gate.first_seconds(self.job(fixes)) for fixes in (before, after))
+            without, cold = (self.gate.runs.first_seconds(self.job(fixes)) for fixes in (before, after))
             self._compiled.append((fix, cold - without))
         return result
 
@@ -116,14 +127,14 @@ class Bench:
 
     def pair_seconds(self, before: Sequence[Fix], after: Sequence[Fix], for_claim: bool = True) -> float:
         """What a pair is expected to take, corrected by what recent pairs took."""
-        overhead = min(self._overrun[-3:]) if self._overrun else self.start_seconds
+        overhead = min(self._overrun[-3:]) if self._overrun else self.start_seconds + 2 * self._loading_seconds
         starts = sum(fix.start_seconds for fix in after)
         return self._planned(self.comparison(before, after, for_claim)) + max(overhead, 0.2, starts)
 
     def gate_seconds(self, before: Sequence[Fix], fix: Fix) -> float:
-        steps = self.gate.settings["planned_steps"] * self.probed.plan.step_seconds * self.pace
-        each = self.gate.usual_seconds or self.start_seconds + steps
-        return fix.start_seconds + fix.compile_seconds + each * (1 if self.gate.has_run(self.job(before)) else 2)
+        steps = self.gate.runs.settings["planned_steps"] * self.probed.plan.step_seconds * self.pace
+        each = self.gate.runs.usual_seconds or self.start_seconds + self._loading_seconds + steps
+        return fix.start_seconds + fix.compile_seconds + each * (1 if self.gate.runs.has_run(self.job(before)) else 2)
 
     def _planned(self, comparison: Comparison) -> float:
         return comparison.before.schedule.seconds + comparison.after.schedule.seconds
@@ -133,7 +144,7 @@ class Bench:
         plan = self.probed.plan
         slowest = max(loop.seconds for loop in plan.loops.values() if loop.role in ("step", "beside"))
         starts = self.start_seconds + sum(fix.start_seconds + fix.compile_seconds for fix in fixes)
-        return SHORTEST_PATIENCE_SECONDS + 4 * starts + 10 * slowest
+        return SHORTEST_PATIENCE_SECONDS + 4 * (starts + plan.tunes_each_shape * plan.first_step_seconds) + 10 * slowest
 
 
 def edits_of(fixes: Sequence[Fix]) -> list[Edit]:
@@ -150,4 +161,4 @@ def can_alternate(launcher: Launcher, scouting: Scouting, plan: Plan, survey: Su
     busy = [b.cpu_seconds - a.cpu_seconds > 0.7 * b.seconds for a, b in pairwise(plan.steady)]
     computes = all(f and f.cpu_seconds > 0.7 * f.seconds for f in fetches) if fetches else 2 * sum(busy) > len(busy)
     waits = plan.loops[plan.step].data_seconds > 0.2 * plan.step_seconds and not computes
-    return fits_host and fits_gpu and not waits and launcher.tiers[0] != "mirror"
+    return launcher.fits_two_runs and fits_host and fits_gpu and not waits and launcher.tiers[0] != "mirror"

@@ -11,10 +11,9 @@ from advisor.engine.rule import Fix
 from advisor.launch.run import OutOfTime, RunFailed
 from advisor.model.report import Measurement
 from advisor.patching.source import Declined
-from advisor.trials import costs, race
+from advisor.trials import bundles, costs, race
 from advisor.trials.attempts import Attempt, Budget
 from advisor.trials.bench import Bench
-from advisor.trials.gate import bundled
 from advisor.trials.timing import Comparison, SideFailed
 
 CONFIRMATION_PAIRS = 4
@@ -135,25 +134,20 @@ class Ladder:
                     )
 
     def _worth_bundling(self, attempts: list[Attempt]) -> list[Attempt]:
-        """With slow steps, the budget may not reach to try the likely fixes one by one."""
-        likely: list[Attempt] = []
-        for attempt in sorted(attempts, key=lambda each: -each.candidate.expected_gain):
-            gain, is_knob = attempt.candidate.expected_gain, len(attempt.candidate.alternatives) > 1
-            starts_quickly = attempt.fix.start_seconds < 0.05 * self.budget.seconds and not attempt.fix.compile_seconds
-            if gain >= (0.3 if is_knob else 0.02) and starts_quickly:
-                with contextlib.suppress(Declined):
-                    self.bench.job([each.fix for each in (*likely, attempt)])
-                    likely += [attempt] * (not attempt.clash_with(likely))
+        """With slow steps or slow starts, the budget may not reach to try the likely fixes one by one."""
+        likely = bundles.likely(attempts, self.bench, self.budget)
         if len(likely) < 2:
             return []
         fix = likely[0].fix
         gates, pair = self.bench.gate_seconds([], fix), self.bench.pair_seconds([], [fix], for_claim=False)
-        too_slow = min(len(likely), 3) * (2 * pair + gates / 2) > self._spare_seconds([fix])
+        rungs = len(likely) if self.bench.on_gpu else min(len(likely), 3)  # on a CPU each rung makes the next cheaper
+        too_slow = rungs * (2 * pair + gates / 2) > self._spare_seconds([fix])
         return likely if too_slow and gates + 2 * self.bench.pair_seconds([], [fix]) < self.budget.left else []
 
     def _try_bundle(self, attempts: list[Attempt]) -> None:
         """Nothing is chosen by timing here, so the confirmation is the only timing needed."""
-        result = self.bench.check([], bundled([attempt.fix for attempt in attempts]))
-        for attempt in attempts if result.passed else []:
-            attempt.gate, attempt.won_on_speed = result, not attempt.fix.frees_memory
-            self._keep(attempt, "The budget was short, so it was measured only together with the other fixes.")
+        for group in bundles.gated_together(attempts, self.bench.on_gpu):
+            result = self.bench.check(self.kept, bundles.as_one_fix([attempt.fix for attempt in group]))
+            for attempt in group if result.passed else []:
+                attempt.gate, attempt.won_on_speed = result, not attempt.fix.frees_memory
+                self._keep(attempt, "The budget was short, so it was measured only together with the other fixes.")

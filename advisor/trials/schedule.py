@@ -8,6 +8,7 @@ from advisor.features.shortening import OTHER_ITERATIONS, SLOW_STEP_SECONDS, lib
 from advisor.model.scouting import LoopPlan, Plan
 
 SLICE_SECONDS = 0.06
+MOST_PREFETCHED = 4
 SHORTEST_RUN_SECONDS, LONGEST_RUN_SECONDS = 0.5, 2.0
 GROWING_EPOCH_SECONDS = 4.0
 """Where steps slow down as an epoch goes on, its start says little, so an epoch up to this long is run whole."""
@@ -57,7 +58,8 @@ class _Planner:
 
     def by_steps(self) -> dict[str, dict[str, Any]]:
         step, cycle = self.plan.loops[self.plan.step], self.plan.cycle
-        warm = max(self._warm(step), self.workers + 1)
+        # During a slow first step the workers get as far ahead as they may, and those batches would be free.
+        warm = max(self._warm(step), self.workers * (MOST_PREFETCHED if self.plan.tunes_each_shape else 1) + 1)
         last = self.plan.tunes_each_shape
         available = max(cycle, (self._steps_at_hand() or 10**9) - warm - self.plan.idle_steps - last)
         stride = min(self._stride(step), cycle * max(1, available // 3 // cycle))

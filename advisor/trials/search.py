@@ -13,7 +13,7 @@ from advisor.model.scouting import Plan
 from advisor.trials import costs, race
 from advisor.trials.attempts import Attempt, Budget
 from advisor.trials.bench import Bench, edits_of
-from advisor.trials.gate import weakest
+from advisor.trials.equivalence import weakest
 from advisor.trials.ladder import CONFIRMATION_PAIRS, Ladder
 from advisor.trials.timing import Comparison, SideFailed
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import time
 from dataclasses import dataclass, field
 from statistics import fmean, median
@@ -15,14 +16,16 @@ from advisor.trials import statistics
 from advisor.trials.schedule import Schedule
 
 MOST_PAIRS = 24
+CROWDED = re.compile("out of memory|busy or unavailable|_ALLOC_FAILED|_NOT_INITIALIZED|CUDNN_STATUS_INTERNAL_ERROR")
+"""How a run fails when another has taken the GPU or the memory that it needs."""
 
 
 class SideFailed(Exception):
     """One of the two versions crashed, hung or was killed."""
 
-    def __init__(self, side: int, reason: str) -> None:
+    def __init__(self, side: int, reason: str, error: str = "") -> None:
         super().__init__(reason)
-        self.side = side
+        self.side, self.may_be_crowded = side, bool(CROWDED.search(error))
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,14 @@ class Comparison:
     def add_pair(self) -> None:
         started = time.monotonic()
         order = [0, 1] if len(self.pairs) % 2 == 0 else [1, 0]
-        results = self._alternating(order) if self.alternate else self._in_turn(order)
+        try:
+            results = self._alternating(order) if self.alternate else self._in_turn(order)
+        except SideFailed as failure:
+            if not (self.alternate and failure.may_be_crowded):
+                raise
+            self.alternate, started = False, time.monotonic()
+            results = self._in_turn(order)
+            self.launcher.fits_two_runs = False
         self.pairs.append((results[0], results[1]))
         self.seconds.append(time.monotonic() - started)
 
@@ -134,13 +144,13 @@ def _advance(run: Run, side: int) -> bool:
     try:
         return run.wait() == "paused"
     except RunFailed as error:
-        raise SideFailed(side, str(error).splitlines()[0]) from error
+        raise SideFailed(side, str(error).splitlines()[0], str(error)) from error
 
 
 def _result(run: Run, side: int) -> Result:
     timings = run.recordings(Timing)
-    if timings[0].error:
-        raise SideFailed(side, f"It crashed: {timings[0].error.strip().splitlines()[-1][:300]}")
-    if not timings[0].units:
+    if error := timings[0].error:
+        raise SideFailed(side, f"It crashed: {error.strip().splitlines()[-1][:300]}", error)
+    if not (timings[0].units and timings[0].slices):
         raise SideFailed(side, "It ended before a steady step could be timed.")
     return Result(timings[0], sum(timing.peak_bytes for timing in timings))

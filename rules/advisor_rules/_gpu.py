@@ -53,10 +53,13 @@ def share_of_step(evidence: Evidence, ms: float) -> float:
 
 
 def launch_bound_share(evidence: Evidence) -> float:
-    """Less what the profiler added: it slows the host, which makes the GPU look idler than it is."""
+    """The profiler stretches each gap between kernels, so live gaps only divide up the unprofiled step's idle time."""
     gpu = evidence.gpu_profile
-    overhead_ms = max(0.0, gpu.busy_ms + gpu.idle_ms - evidence.step_ms)
-    return share_of_step(evidence, max(0.0, gpu.idle.launch_ms - overhead_ms))
+    if not evidence.probed:
+        return share_of_step(evidence, gpu.idle.launch_ms)
+    idle_share = max(0.0, 1 - share_of_step(evidence, gpu.busy_ms) - evidence.phase_share("data"))
+    gaps_ms = gpu.idle_ms - (gpu.idle.loader_ms or 0)
+    return idle_share * min(1.0, gpu.idle.launch_ms / gaps_ms) if gaps_ms > 0 else 0.0
 
 
 def layers(evidence: Evidence) -> set[str]:

@@ -9,6 +9,7 @@ from advisor.model.base import Edit
 from advisor.model.recording import Model, TensorInfo
 from advisor.patching import edits
 from advisor.patching.source import Source, argument, method_name, receiver
+from advisor_rules import _gpu
 from advisor_rules._models import Home, home_of
 
 SMALLEST_SHARE = 0.2
@@ -33,7 +34,9 @@ def channels_last(evidence: Evidence) -> Iterator[Problem]:
     if not models:
         raise NotApplicable("no model has 2-D convolutions")
     models = [model for model in models if not model.channels_last and model.names]
-    share = evidence.operator_share("conv", "pool", "batch_norm", "group_norm") * (1 - evidence.phase_share("data"))
+    gpu = evidence.trace.gpu
+    computing = _gpu.share_of_step(evidence, gpu.compute_ms) if gpu else 1 - evidence.phase_share("data")
+    share = evidence.operator_share("conv", "pool", "batch_norm", "group_norm") * computing
     converted = any("channels_last" in source.text for source in evidence.project.sources())
     if models and share >= SMALLEST_SHARE and not converted:
         yield Problem(

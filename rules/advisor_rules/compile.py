@@ -13,7 +13,7 @@ from advisor_rules import _gpu
 from advisor_rules._models import home_of
 
 COMPILE_SECONDS, CACHED_SECONDS = 30, 3
-"""Usual times to compile a small model, and to load it again. They only plan the trial, which measures the real ones."""
+"""Usual times to compile a small model, and to load it again. They only plan the trial, which measures them."""
 OLDEST_GPU = (7, 0)
 SMALLEST_SHARE = 0.25
 LIKELY_SAVING = 0.4
@@ -21,7 +21,8 @@ LIKELY_SAVING = 0.4
 MOST_SHAPES = 3
 FUSABLE = re.compile(
     r"aten::_?(add|sub|mul|div|neg|pow|exp|log|r?sqrt|tanh|sigmoid|erf|(leaky_)?relu|clamp(_min)?|threshold|gelu|silu"
-    r"|where|masked_fill|sum|mean|copy|cat|(log_)?softmax|native_(layer|batch)_norm)(_|_backward|_backward_data)?"
+    r"|where|masked_fill|sum|mean|copy|cat|(log_)?softmax|(native|cudnn)_(layer|batch)_norm)"
+    r"(_|_backward|_backward_data)?"
 )
 EXPORTS = ("torch.jit.script", "torch.jit.trace", "torch.onnx.export", "torch.export.export")
 NEEDED = ("shutil.which", "sys.platform")
@@ -43,12 +44,7 @@ def compile_model(evidence: Evidence) -> Iterator[Problem]:
     gpu = evidence.trace.gpu
     if gpu and gpu.compiled:
         return
-    if gpu:
-        share = _gpu.launch_bound_share(evidence)
-        fact = f"The GPU waits for the next of {gpu.kernel_launches:,.0f} launches for {share:.0%} of a step."
-    else:
-        share = _fusable_share(evidence)
-        fact = f"Elementwise operators and reductions take about {share:.0%} of a step."
+    share, fact = _time_to_save(evidence)
     if share < SMALLEST_SHARE:
         return
     if not evidence.probed:
@@ -84,11 +80,22 @@ def compile_model(evidence: Evidence) -> Iterator[Problem]:
     )
 
 
-def _fusable_share(evidence: Evidence) -> float:
-    if not evidence.probed:
+def _time_to_save(evidence: Evidence) -> tuple[float, str]:
+    """As a share of a step, and in words."""
+    gpu, found = evidence.trace.gpu, []
+    if gpu:
+        share = _gpu.launch_bound_share(evidence)
+        found.append(
+            (share, f"The GPU waits for the next of {gpu.kernel_launches:,.0f} launches for {share:.0%} of a step.")
+        )
+    if evidence.probed:
+        passes = evidence.phase_share("forward") + evidence.phase_share("backward")
+        computing = _gpu.share_of_step(evidence, gpu.compute_ms) if gpu else passes
+        share = computing * sum(op.share for op in evidence.operators if FUSABLE.fullmatch(op.name))
+        found.append((share, f"Elementwise operators and reductions take about {share:.0%} of a step."))
+    if not found:
         raise NotMeasured("a trace without GPU events does not show what compiling would save")
-    of_operators = sum(op.share for op in evidence.trace.operators if FUSABLE.fullmatch(op.name))
-    return of_operators * (evidence.phase_share("forward") + evidence.phase_share("backward"))
+    return max(found)
 
 
 def _compilable(evidence: Evidence) -> list[Model]:

@@ -1,4 +1,7 @@
+import shutil
 from dataclasses import replace
+
+import pytest
 
 from advisor.engine import Evidence
 from advisor.model.trace import GpuProfile, IdleTime, TraceProfile
@@ -13,7 +16,7 @@ SCRIPT = """
             self.gain = nn.Parameter(torch.ones(256))
 
         def forward(self, x):
-            for _ in range(20):
+            for _ in range(6):
                 x = (x * self.gain).tanh() + x / 2
             return x
 
@@ -41,8 +44,8 @@ def test_a_long_job_is_compiled_where_a_compiler_is(lab, monkeypatch):
     probe = lab.probe(SCRIPT)
     monkeypatch.setattr("shutil.which", lambda name: f"/bin/{name}")
     fix = probe.fix("compile")
-    assert (fix.effect, fix.start_seconds > 0) == ("rounding", True)
-    assert "    model.compile()\n\ntrain(model)" in probe.patched(fix)
+    assert (fix.effect, fix.compile_seconds > 0) == ("rounding", True)
+    assert "    model.compile(dynamic=False)\n\ntrain(model)" in probe.patched(fix)
     assert with_steps(probe, 200).state("compile") == "not applicable"
     assert "not known" in with_steps(probe, None).findings("compile")[0].declined
 
@@ -56,3 +59,17 @@ def test_a_long_job_is_compiled_where_a_compiler_is(lab, monkeypatch):
 
     monkeypatch.setattr("shutil.which", lambda name: None)
     assert probe.state("compile") == "not measured"
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="compiling needs g++")
+def test_the_compiled_script_passes_the_gate_and_its_first_start_is_the_one_reported(lab):
+    probe = lab.probe(SCRIPT)
+    bench, fix = probe.bench(), probe.fix("compile")
+    result = bench.check([], fix)
+    assert result.passed, result.checks
+    libraries = sorted(lab.launcher.compiled.rglob("*.so"))
+
+    comparison = bench.comparison([], [fix])
+    comparison.add_pair()
+    assert libraries and sorted(lab.launcher.compiled.rglob("*.so")) == libraries
+    assert comparison.measurement().one_off_seconds >= comparison.cold_start_seconds

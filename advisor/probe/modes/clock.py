@@ -14,6 +14,7 @@ from .. import machine
 from ..loops import LIBRARY_LOOP, Observer, Pass
 from ..session import Session
 from ..stepping import count_library_steps
+from ..stopwatch import Stopwatch, new_stopwatch
 
 
 class Clock(Observer):
@@ -22,9 +23,10 @@ class Clock(Observer):
         self.unit, self.paces = settings["unit"], settings["loops"]
         self.ticks = -settings["idle_steps"] - 1
         self.open_ended, self.open_ended_iterations = set(settings["open_ended"]), 0
-        self.slices: list[float] = []
+        self.stopwatch: Stopwatch | None = None
+        """From the end of the warm-up."""
+        self.weights: dict[int, float] = {}
         self.whole_slices = self.units = self.worker_bytes = 0
-        self.since: float | None = None
         self.ready_seconds = 0.0
         if self.unit == LIBRARY_LOOP:
             count_library_steps(session.loops, settings["library_event"])
@@ -34,22 +36,22 @@ class Clock(Observer):
         pace = self.paces[current.key]
         if current.key == self.unit:
             return self._tick(current, pace)
-        if self.since is None:
+        if not self.stopwatch:
             if current.done == (pace["warm"] or 1):
                 self._read_workers()
             return pace["warm"] is None or current.done < pace["warm"]
         self.open_ended_iterations += current.key in self.open_ended
         if pace["stride"] and current.done >= 1 and (current.done - 1) % pace["stride"] == 0:
-            self._close_slice()
+            self._close_slice(self.stopwatch)
             if current.done == 1:  # the first iteration starts the workers
-                current.notes = len(self.slices)
+                current.notes = self.stopwatch.laps
         if current.done != pace["limit"] or current.notes is None:
             return True
         length = pace["length"] or current.length()
         if not length or length <= current.done:
             return True
-        for index in range(current.notes, len(self.slices)):
-            self.slices[index] *= (length - 1) / (current.done - 1)
+        for index in range(current.notes, self.stopwatch.laps):
+            self.weights[index] = self.weights.get(index, 1) * (length - 1) / (current.done - 1)
         return False
 
     def _tick(self, current: Pass, pace: dict[str, Any]) -> bool:
@@ -62,32 +64,39 @@ class Clock(Observer):
         elif measured < 0:
             self.session.beat()
         elif measured == 0:
+            self._begin_timing()
+        elif self.stopwatch and measured % pace["stride"] == 0:
+            self._close_slice(self.stopwatch, units=measured, last=measured >= pace["limit"])
+        return True
+
+    def _begin_timing(self) -> None:
+        self.stopwatch = new_stopwatch()
+        if self.stopwatch.can_pause:
             machine.synchronize()
             self._read_workers()
-            self.ready_seconds += perf_counter() - self.session.started
-            self._pause()
-        elif measured % pace["stride"] == 0:
-            self._close_slice(units=measured, last=measured >= pace["limit"])
-        return True
+        self.ready_seconds += perf_counter() - self.session.started
+        self._go_on(self.stopwatch)
 
     def _read_workers(self) -> None:
         started = perf_counter()
         self.worker_bytes = max(self.worker_bytes, machine.workers_private_bytes())
         self.ready_seconds -= perf_counter() - started
 
-    def _close_slice(self, units: int | None = None, last: bool = False) -> None:
-        machine.synchronize()
-        assert self.since is not None
-        self.slices.append(perf_counter() - self.since)
+    def _close_slice(self, stopwatch: Stopwatch, units: int | None = None, last: bool = False) -> None:
+        stopwatch.lap(last)
         if units:
-            self.whole_slices, self.units = len(self.slices), units
+            self.whole_slices, self.units = stopwatch.laps, units
         if last:
+            if not stopwatch.can_pause:
+                self.worker_bytes = max(self.worker_bytes, machine.workers_private_bytes())
             self.session.finish()
-        self._pause()
+        self._go_on(stopwatch)
 
-    def _pause(self) -> None:
-        self._wait_for_turn()
-        self.since = perf_counter()
+    def _go_on(self, stopwatch: Stopwatch) -> None:
+        if stopwatch.can_pause:
+            self._wait_for_turn()
+        self.session.beat()
+        stopwatch.resume()
 
     def _wait_for_turn(self) -> float:
         started = perf_counter()
@@ -99,8 +108,9 @@ class Clock(Observer):
         return perf_counter() - started
 
     def result(self) -> dict[str, Any]:
+        laps = self.stopwatch.seconds()[: self.whole_slices] if self.stopwatch else []
         return {
-            "slices": self.slices[: self.whole_slices],
+            "slices": [seconds * self.weights.get(index, 1) for index, seconds in enumerate(laps)],
             "open_ended_iterations": self.open_ended_iterations,
             "units": self.units,
             "ready_seconds": self.ready_seconds,

@@ -66,8 +66,8 @@ class Profile(Stepper):
         machine.synchronize()
         self.profiler = self.ours(activities=activities)
         self.profiler.start()
-        if machine.cuda_in_use():  # CUPTI's first launch is slow, and must not fall into a step
-            torch.zeros(1, device="cuda").item()
+        for gpu in machine.used_gpus():  # CUPTI's first launch is slow, and must not fall into a step
+            torch.zeros(1, device=f"cuda:{gpu}").item()
 
     def abandon_step(self) -> None:
         self._close_ranges()

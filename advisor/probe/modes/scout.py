@@ -141,7 +141,7 @@ class Scout(Observer):
         change = [after - before for before, after in zip(progress.at_iteration, self.totals, strict=True)]
         if progress.busy or any(change[: len(KINDS)]):
             if not progress.busy:
-                progress.entered = progress.since
+                progress.entered = now if _starts_slowly() else progress.since
             progress.busy += 1
             progress.trained += bool(change[1])
             iterations = self.loops[current.key]["iterations"]
@@ -154,7 +154,6 @@ class Scout(Observer):
 
     def _iteration(self, current: Pass, now: float, change: list[float]) -> dict[str, Any]:
         faults, system_seconds = machine.faults_and_system_seconds()
-        cuda = machine.cuda_in_use()
         phases = dict(zip(PHASES, change[len(KINDS) :], strict=True))
         phases["data"] = max(phases["data"], current.fetch_seconds - current.notes.fetched)
         return {
@@ -167,7 +166,7 @@ class Scout(Observer):
             "cpu_seconds": process_time(),
             "host_bytes": machine.resident_bytes(),
             "worker_bytes": self._worker_bytes(current),
-            "device_bytes": cuda.memory_allocated() if cuda else None,
+            "device_bytes": machine.device_bytes(),
         }
 
     def _worker_bytes(self, current: Pass) -> int:
@@ -189,9 +188,8 @@ class Scout(Observer):
             allowed, fewest = allowed / 2, 3
         elapsed = perf_counter() - progress.entered
         if self._is_overdue(current):
-            return bool(
-                progress.busy >= (1 if progress.has_inner_work else 2 if self.loops[current.key]["passes"] else 3)
-            )
+            fewest = 1 + _starts_slowly() if progress.has_inner_work else 2 if self.loops[current.key]["passes"] else 3
+            return bool(progress.busy >= fewest)
         if 0 < progress.trained < 3:  # updates are rare here, and a cycle shows only between them
             return False
         return bool((elapsed > allowed and progress.busy >= fewest) or (elapsed > 3 * allowed and progress.busy >= 3))
@@ -251,13 +249,22 @@ class Scout(Observer):
             "peak_bytes": machine.peak_resident_bytes(),
             "peak_device_bytes": machine.peak_device_bytes(),
             "device_capacity_bytes": machine.device_capacity_bytes(),
-            "compiles": "torch._inductor.codecache" in sys.modules,
+            "compiles": _compiles(),
             "workers": self.workers,
             "changed_environment": self.changed_environment,
             "packages": self._preloadable(),
             "downloads_read": [real_path(self.session.spec, path) for path in self.read_in_setup],
             "first_work_time": self.first_work_time,
         }
+
+
+def _compiles() -> bool:
+    return "torch._inductor.codecache" in sys.modules
+
+
+def _starts_slowly() -> bool:
+    """A first iteration that compiles, or picks a GPU's kernels, must not use up the time for the steady ones."""
+    return _compiles() or bool(machine.cuda_in_use())
 
 
 def _variables() -> dict[str, str]:

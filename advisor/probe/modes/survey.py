@@ -5,7 +5,7 @@ from time import perf_counter
 from types import FrameType
 from typing import Any
 
-from .. import datasets
+from .. import datasets, machine
 from ..digests import state_of
 from ..facts import Facts
 from ..graphs import Graphs
@@ -75,6 +75,7 @@ class Survey(Stepper):
 
     def begin_step(self) -> None:
         self.setup_seconds = self.setup_seconds or perf_counter() - self.session.started - self.audit_seconds
+        self.lines.waits_for = machine.used_gpus()
         self.graphs.begin_step()
         self.returned.clear()
 
