@@ -16,6 +16,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -25,7 +26,8 @@ SCRIPTS = Path(__file__).with_name("gpu_scripts")
 SMALLEST_SPEEDUPS = {"resnet": 2.0, "transformer": 2.0, "lstm": 1.0}
 SMALLEST_SHARE_OF_REFERENCE = 0.9
 WARM_UP_EPOCHS, TIMED_EPOCHS = 1, 3
-GPU_BUDGET, CPU_BUDGET = 100, 4
+GPU_BUDGET, CPU_BUDGET = 120, 20
+LONGEST_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cpu", action="store_true", help="small models and no targets, to see that it all runs")
     parser.add_argument("--out", type=Path, help="where reports, patches and traces go (default: a new folder)")
-    args = parser.parse_args()
+    args, started = parser.parse_args(), time.monotonic()
     if args.cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "torchvision"])
@@ -75,8 +77,10 @@ def main() -> int:
         print(f"{result.workload:12}{result.speedup:8.2f}x{result.share_of_reference:14.2f}  {fixes}{missed}")
         for error in result.errors:
             print(f"  error in {error}")
-    print(f"\nRecordings are in {out}.")
-    return int(any(result.errors or not (args.cpu or result.meets_targets) for result in results))
+    seconds = time.monotonic() - started
+    print(f"\nIt took {seconds:.0f} s, against a target of {LONGEST_SECONDS} s. Recordings are in {out}.")
+    on_target = seconds <= LONGEST_SECONDS and all(result.meets_targets for result in results)
+    return int(any(result.errors for result in results) or not (args.cpu or on_target))
 
 
 def measure(workload: str, out: Path, small: bool) -> Result:

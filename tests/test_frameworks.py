@@ -7,7 +7,6 @@ import pytest
 from advisor.launch.launcher import PRELOADABLE, Launcher
 from advisor.model.base import Site
 from advisor.model.device import Preview, WouldBe
-from advisor_rules import _frameworks
 from advisor_rules._mixed_setting import switch_on
 from harness import Lab
 
@@ -307,11 +306,17 @@ def test_the_search_for_unused_parameters_is_a_strategy_in_lightning(lightning):
     assert 'strategy="ddp"' in lightning.patched(fix)
 
 
-def test_a_setting_can_ask_the_library_whether_the_gpu_has_it(trainer):
-    evidence, asks = trainer.evidence, "transformers.utils.is_torch_tf32_available"
-    change = _frameworks.set_on_gpu(evidence, evidence.framework, "tf32", True, False, raises_on_cpu=True, test=asks)
-    assert f"tf32={asks}()" in trainer.patched(change)
-    assert trainer.bench().gate.run(trainer.bench().job([change])).ended == "completed"
+def test_the_trainer_asks_its_library_whether_the_gpu_has_tf32(trainer):
+    fix = as_if_on_a_gpu(trainer).fix("tf32")
+    assert "tf32=transformers.utils.is_torch_tf32_available()" in trainer.patched(fix)
+    assert trainer.bench().gate.run(trainer.bench().job([fix])).ended == "completed"
+
+
+def test_lightning_switches_benchmark_mode_on_itself(lightning):
+    model = lightning.evidence.survey.models[0].model_copy(update={"layers": ["Conv2d"]})
+    fix = as_if_on_a_gpu(lightning).pretending(models=[model]).fix("cudnn-benchmark")
+    assert "benchmark=True" in lightning.patched(fix) and "cudnn" not in lightning.patched(fix)
+    passes(lightning, fix)
 
 
 def test_trackers_that_cannot_be_switched_off_are_left_out(lab):

@@ -11,7 +11,7 @@ from advisor.model.scouting import Plan, Scouting
 from advisor.model.trace import TraceProfile
 
 MOST_LINES = 40
-NOTABLE_SHARE, MOSTLY_STEPS = 0.03, 0.8
+NOTABLE_SHARE = 0.03
 MOST_STEP_SAMPLES = 300
 
 
@@ -53,8 +53,8 @@ def phases_after(original: Plan, patched: Plan, survey: Survey, measured: Measur
     """Two runs made minutes apart drift, so where steps are what was timed, the confirmed ratio sets the length."""
     if batch_share(survey) > NOTABLE_SHARE:  # only a survey tells a batch function from the rest
         return None
-    phases, steps_seconds = phases_of(patched), (original.steps_per_epoch or 0) * original.step_seconds
-    if measured.unit == "epoch" and steps_seconds < MOSTLY_STEPS * (original.epoch_seconds or 0):
+    phases = phases_of(patched)
+    if measured.unit == "epoch" and not original.is_mostly_steps:
         return phases
     scale = original.step_seconds * measured.after_ms / measured.before_ms / patched.step_seconds
     return Phases(**{name: scale * ms for name, ms in phases})

@@ -138,6 +138,11 @@ class Plan(Record):
         return self.loops[self.step].length if self.epoch else None
 
     @property
+    def is_mostly_steps(self) -> bool:
+        """Whether validation and the like are a small part of an epoch."""
+        return (self.steps_per_epoch or 0) * self.step_seconds >= 0.8 * (self.epoch_seconds or 0)
+
+    @property
     def epochs(self) -> int | None:
         return self.loops[self.epoch].length if self.epoch else None
 

@@ -86,7 +86,7 @@ class Bench:
         plan = self.probed.plan
         if not plan.epoch_seconds or plan.epoch_seconds < LONG_EPOCH_SECONDS or fix.frees_memory or fix.touches_output:
             return False
-        return (plan.steps_per_epoch or 0) * plan.step_seconds > 0.8 * plan.epoch_seconds
+        return plan.is_mostly_steps
 
     @property
     def _wait_share(self) -> float:

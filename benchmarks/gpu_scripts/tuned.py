@@ -16,7 +16,7 @@ needs_fp16 = on_gpu and (args.workload == "lstm" or torch.cuda.get_device_capabi
 half = torch.float16 if needs_fp16 else torch.bfloat16
 
 model = model.to(device, memory_format=torch.channels_last)
-workers = 4 if on_gpu and args.workload == "resnet" else 0
+workers = 4 if args.small or args.workload == "resnet" else 0
 loader = DataLoader(
     dataset, batch_size=batch_size, shuffle=True, num_workers=workers, persistent_workers=workers > 0, pin_memory=on_gpu
 )

@@ -129,3 +129,12 @@ def test_batch_size_grows_as_far_as_memory_allows(probe):
     assert "default=16" in probe.patched(fix)
     assert "default=8" in probe.patched(on_gpu(probe, peak_bytes=5 * 10**9).fix("batch-size"))
     assert on_gpu(probe, peak_bytes=10**10).state("batch-size") == "passed"
+
+
+def test_a_larger_batch_is_measured_by_whole_epochs(probe):
+    bench, fix = probe.bench(), on_gpu(probe).fix("batch-size")
+    result = bench.check([], fix)
+    assert (result.passed, result.effect) == (True, "training"), result.checks
+    comparison = bench.comparison([], [fix])
+    comparison.add_pair()
+    assert comparison.measurement().unit == "epoch" and not comparison.alternate
