@@ -67,7 +67,7 @@ class Prober:
             raise self._crash(scouting.error)
         if not plan:
             raise AdvisorError(NO_STEP)
-        if scouting.setup_seconds > SLOW_SETUP_SECONDS:
+        if scouting.setup_seconds > SLOW_SETUP_SECONDS and not scouting.compiles:
             self.progress(f"The first step came after {scouting.setup_seconds:.0f} s, and each run repeats that set-up")
         self.launcher.preload(scouting.packages)
         self.launcher.start_forking(not scouting.changed_environment)

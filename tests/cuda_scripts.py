@@ -74,7 +74,7 @@ SCRIPTS = {
     "made-on-cpu": script(SMALL, before="x = x + torch.ones(4096, 256).to(device).mean(0)"),
     "round-trip": script(SMALL, batch=2048, batches=12, before="x = x.cpu().clamp(-1, 1).to(device)"),
     "unused-gpu": script(SMALL, device="cpu", batch=512, batches=12),
-    "launch-bound": script(SMALL, epochs=5000),
+    "launch-bound": script(SMALL, epochs=50_000),
 }
 
 

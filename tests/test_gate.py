@@ -159,3 +159,7 @@ def test_a_net_that_amplifies_rounding_is_held_to_its_own_sensitivity(lab):
     assert not same_result("rounding", half).passed
     for factor in (0, 3):  # the same loss, with other gradients
         assert not same_result("precision", f"(out := {half}).detach() + {factor} * (out - out.detach())").passed
+
+    # Beside fewer bits, gradients that are a third too large would pass for rounding.
+    coarse = planted(probe, "precision", "model(x)", half)
+    assert not bench.check([coarse], planted(probe, "rounding", ".backward()", ".backward(torch.tensor(1.3))")).passed

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 def checked(folder, *options, **run_options):
     result = advisor("check", "--out", folder / "out", *options, "train.py", cwd=folder / "project", **run_options)
+    if "isolation is not available here" in " ".join(result.stderr.split()):
+        pytest.skip(result.stderr)
     assert result.returncode == 0, result.stderr
     report = json.loads((folder / "out" / "report.json").read_text())
     assert not [rule for rule in report["rules"] if rule["state"] == "error"]
@@ -59,16 +61,20 @@ def test_cuda_and_its_profiler_work_in_each_isolation(tmp_path, tier):
     assert report["summary"]["gpu_busy_share"] > 0 and report["summary"]["peak_gpu_memory_bytes"] > 10**8
 
 
+def with_its_batch_on_the_gpu(setup=""):
+    setup += "\nkept = torch.randn(16, 512, 2048, device='cuda')"
+    return script(PRODUCTS, shape=1, before="x = kept", setup=setup).replace("x = x.to(device)", "")
+
+
 def test_work_that_is_only_queued_is_timed(lab):
     """Nothing in these steps waits for the GPU, so the host's clock alone sees a fraction of them."""
-    queued = script(PRODUCTS, before="x = kept", setup="kept = torch.randn(16, 512, 2048, device='cuda')")
-    probe = lab.probe(queued.replace("x = x.to(device)", "").replace("512, 2048))", "1))"))
+    probe = lab.probe(with_its_batch_on_the_gpu())
     assert probe.summary.step_ms > 0.8 * probe.evidence.gpu_profile.kernel_ms
 
 
 def test_a_model_that_fills_the_card_is_timed_in_turn(tmp_path):
     ballast = "ballast = torch.empty(int(0.6 * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device='cuda')"
-    write(tmp_path / "project", script(PRODUCTS, setup=ballast))
+    write(tmp_path / "project", with_its_batch_on_the_gpu(ballast))
     (trial,) = checked(tmp_path, "--budget", 40, "--select", "tf32")["trials"]
     assert trial["measurement"]["pairs"] and trial["gate"]["passed"], trial["reason"]
 

@@ -99,11 +99,14 @@ def test_a_model_that_fills_the_card_is_timed_in_turn(lab):
 
 
 def test_kernels_that_do_not_repeat_let_a_good_fix_through_and_no_bad_one(lab):
-    probe = probed(lab, SCRIPT.replace("randn(16, 4)", "randn(16, 4) * (1 + 1e-8 * sum(os.urandom(4)))"))
+    loader = "torch.utils.data.DataLoader(torch.randn(128, 4), 16, shuffle=True)"
+    script = SCRIPT.replace("range(8)", loader).replace("torch.randn(16, 4)", "step * (1 + 1e-8 * sum(os.urandom(4)))")
+    probe = probed(lab, script)
     bench = probe.bench()
     moved = bench.check([], planted(probe, "exact", "square().mean()", "square().mean() * 1.0005"))
     assert (moved.passed, moved.effect) == (True, "rounding"), moved.checks
     assert not bench.check([], planted(probe, "exact", "lr=0.01", "lr=0.012")).passed
+    assert not bench.check([], planted(probe, "exact", "randn(128, 4)", "randn(128, 4) + 1e-6")).passed
 
 
 def test_in_a_bundle_each_class_keeps_its_own_tolerance(probe):
@@ -111,7 +114,23 @@ def test_in_a_bundle_each_class_keeps_its_own_tolerance(probe):
         planted(probe, "precision", "model(x)", "torch.autocast('cpu')(model)(x).float()"),
         planted(probe, "rounding", "lr=0.01", "lr=0.012"),
     ]
-    attempts = [Attempt(Candidate(fix.effect, 0, [fix], 0.3), fix) for fix in fixes]
     ladder = Ladder(probe.bench(), Budget(300), lambda _: None)
-    ladder._try_bundle(attempts)
+    ladder._try_bundle([Attempt(Candidate(fix.effect, 0, [fix], 0.3), fix) for fix in fixes])
     assert ladder.kept == fixes[:1]
+
+
+def test_gate_runs_that_fail_side_by_side_are_made_alone(probe):
+    bench = probe.bench()
+    bench.gate.runs.at_once = 3
+    exclusive = planted(probe, "exact", "gpu.start(1)", f"gpu.start(1, exclusive={secrets.token_hex()!r})")
+    result = bench.check([exclusive], planted(probe, "exact", "optimizer.zero_grad()", "model.zero_grad()"))
+    assert result.passed and bench.gate.runs.at_once == 1
+
+
+def test_slices_cover_whole_rounds_of_workers_that_keep_up_only_for_now(lab):
+    loader = "torch.utils.data.DataLoader(range(400), num_workers=3)"
+    probe = probed(lab, SCRIPT.replace("range(8)", loader).replace("torch.randn(16, 4)", "step * torch.ones(4)"))
+    paces = (
+        probe.bench().comparison([], [planted(probe, "exact", "gpu.wait()", "pass")]).after.schedule.settings["loops"]
+    )
+    assert paces[probe.evidence.plan.step]["stride"] % 3 == 0

@@ -11,13 +11,14 @@ OTHER_ITERATIONS = 3
 
 def survey_settings(plan: Plan) -> dict[str, Any]:
     """Steps for watching graphs, then steps for timing lines, then the start of a second epoch."""
-    watched = max(3 if _is_slow(plan) else 4, 2 * plan.cycle)
+    watched = max(3 if _is_slow(plan) else 4, 2 * plan.cycle) + plan.compiles * plan.cycle
     timed = plan.cycle * (1 if _is_slow(plan) or plan.cycle > 2 else 3)
     if plan.job_steps and plan.job_steps < watched + timed:
         watched = max(plan.job_steps - timed, plan.job_steps // 2)
     first = watched + timed
     later = 2 if _is_slow(plan) and (plan.steps_per_epoch or 0) >= first else first
-    return _stepping(plan, first, first + 1) | {"timed_steps": (watched, first), "later_steps": later}
+    own = {"timed_steps": (watched, first), "later_steps": later, "compiles": plan.compiles}
+    return _stepping(plan, first, first + 1) | own
 
 
 def profile_settings(plan: Plan) -> dict[str, Any]:

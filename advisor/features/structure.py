@@ -59,6 +59,7 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
         else None,
         job_steps=_job_steps(scouting, loops[step], plans[step], plans[epoch] if epoch else None),
         whole=sorted(whole),
+        compiles=scouting.compiles,
         tunes_each_shape=tunes,
         first_step_seconds=trained[0].seconds,
     )

@@ -125,6 +125,7 @@ class Plan(Record):
     """The step loop, where whole epochs pass before it is first entered, as while a replay buffer fills."""
     whole: list[str] = []
     """Loops that the script cannot do without any iteration of."""
+    compiles: bool = False
     tunes_each_shape: bool = False
     """Whether a new shape, such as a shorter last batch, costs once: it is compiled, or a GPU picks kernels for it."""
     first_step_seconds: float = 0

@@ -6,6 +6,9 @@ from typing import Any
 
 from . import machine
 
+SHORTEST_LAP_SECONDS = 1e-6
+"""A GPU that is behind may pass two events at once, and laps are divided by each other."""
+
 
 class HostStopwatch:
     can_pause = True
@@ -61,7 +64,7 @@ class GpuStopwatch:
             self.stream.synchronize()
         except RuntimeError:  # a failed kernel, which the script's own traceback reports
             return []
-        return [start.elapsed_time(end) / 1000 for start, end in pairwise(self._events)]
+        return [max(SHORTEST_LAP_SECONDS, start.elapsed_time(end) / 1000) for start, end in pairwise(self._events)]
 
 
 Stopwatch = HostStopwatch | GpuStopwatch

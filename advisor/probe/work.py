@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from . import machine
 from .imports import when_imported, wrap
 from .loops import Loops
 
@@ -40,7 +41,10 @@ class Work:
         when_imported("torch", self._install)
 
     def _is_ours(self) -> bool:
-        return not self.torch.compiler.is_compiling() and self._owner == (os.getpid(), threading.get_ident())
+        if self.torch.compiler.is_compiling() or self._owner != (os.getpid(), threading.get_ident()):
+            return False
+        cuda = machine.cuda_in_use()  # to read a tensor would spoil a CUDA graph's capture
+        return not (cuda and cuda.is_current_stream_capturing())
 
     def _inside(self, *kinds: str) -> bool:
         return any(event.kind in kinds for event in self.open)

@@ -12,7 +12,7 @@ from advisor.engine.rule import Fix
 from advisor.launch.launcher import Launcher
 from advisor.model.base import Edit
 from advisor.model.job import Job
-from advisor.model.recording import Survey
+from advisor.model.recording import Loader, Survey
 from advisor.model.report import GateResult
 from advisor.model.scouting import Plan, Scouting
 from advisor.trials.gate import Gate
@@ -22,6 +22,8 @@ from advisor.trials.timing import Comparison, Side, SideFailed
 SHORTEST_PATIENCE_SECONDS = 15
 LONG_EPOCH_SECONDS = 10
 LONGEST_LOADING_SECONDS = 4
+MOST_GATE_RUNS_AT_ONCE = 4
+CONTEXT_BYTES = 10**9
 
 
 @dataclass
@@ -32,12 +34,20 @@ class Bench:
     """The time of the script with the kept fixes, over the original's."""
     gate: Gate = field(init=False)
     _kept_workers: int = 0
-    _compiled: list[tuple[Fix, float]] = field(default_factory=list)
-    """What each fix that compiles added to its first run."""
+    _first_starts: list[tuple[Job, float]] = field(default_factory=list)
     _overrun: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.gate = Gate(self.launcher, self.probed.plan)
+        self.gate = Gate(self.launcher, self.probed.plan, self._gate_runs_at_once())
+
+    def _gate_runs_at_once(self) -> int:
+        """A GPU's runs mostly wait for their start. A CPU's would only take cores from each other."""
+        if not self.on_gpu or self.probed.job.ranks > 1 or not self.launcher.fits_two_runs:
+            return 1
+        seen = self.probed.scouting
+        on_card = (seen.device_capacity_bytes or 0) // (2 * (seen.peak_device_bytes or 0) + CONTEXT_BYTES)
+        on_host = psutil.virtual_memory().available // (2 * seen.peak_bytes + CONTEXT_BYTES)
+        return max(1, min(MOST_GATE_RUNS_AT_ONCE, psutil.cpu_count() or 1, on_card, on_host))
 
     @property
     def start_seconds(self) -> float:
@@ -71,15 +81,20 @@ class Bench:
         if alternate:  # both sides take the same slices
             workers, paces = [math.lcm(*(max(1, count) for count in workers))] * 2, [max(paces)] * 2
         plan = self.probed.plan
-        if any(fix.compile_seconds for fix in after):
+        if self._compiles(after):
             plan = plan.model_copy(update={"tunes_each_shape": True})
         first, second = (
             schedule_for(plan, self.start_seconds, pace, count, by_steps)
             for pace, count in zip(paces, workers, strict=True)
         )
-        sides = Side(self.job(before), first), Side(self.job(after), second, self._patience(after))
-        compiling = [seconds for fix, seconds in self._compiled if fix in after and fix not in before]
-        return Comparison(self.launcher, *sides, alternate, cold_start_seconds=max(compiling, default=None))
+        sides = (
+            Side(self.job(before), first, compiles=self._compiles(before)),
+            Side(self.job(after), second, self._patience(after), self._compiles(after)),
+        )
+        return Comparison(self.launcher, *sides, alternate, self._first_starts)
+
+    def _compiles(self, fixes: Sequence[Fix]) -> bool:
+        return self.probed.plan.compiles or any(fix.compile_seconds for fix in fixes)
 
     def _steps_tell_enough(self, fix: Fix) -> bool:
         """A rung may skip a validation that is a small part of a long epoch, and a large part of a short run."""
@@ -95,8 +110,16 @@ class Bench:
 
     def _workers(self, fixes: Sequence[Fix]) -> int:
         """Those whose rounds show in the step time."""
-        own = (loader.workers for loader in self.probed.survey.loaders if loader.in_step and self._wait_share > 0.1)
+        own = (loader.workers for loader in self.probed.survey.loaders if loader.in_step and self._may_stall(loader))
         return max((fix.workers for fix in fixes if fix.workers), default=max(own, default=0))
+
+    def _may_stall(self, loader: Loader) -> bool:
+        """Workers that keep up now may not once a fix has made the step faster."""
+        fetch = loader.dataset.fetch if loader.dataset else None
+        if self.on_gpu or self._wait_share > 0.1 or not fetch:
+            return True
+        batch_seconds = (fetch.seconds + (fetch.collate_seconds or 0)) * (loader.batch_size or 1)
+        return batch_seconds > 0.05 * max(1, loader.workers) * self.probed.plan.step_seconds
 
     def _pace(self, fixes: Sequence[Fix]) -> float:
         """The expected time over the original's, for sizing a run."""
@@ -113,12 +136,14 @@ class Bench:
 
     def check(self, before: Sequence[Fix], fix: Fix) -> GateResult:
         after = [*before, fix]
-        self.gate.patience = self._patience(after)
+        self.gate.runs.patience = self._patience(after)
         new_lines = self.probed.project.changed_lines(edits_of(before), edits_of(after))
         result = self.gate.check(self.job(before), self.job(after), fix, new_lines)
-        if fix.compile_seconds and result.passed:
-            without, cold = (self.gate.runs.first_seconds(self.job(fixes)) for fixes in (before, after))
-            self._compiled.append((fix, cold - without))
+        fine = [each for each in before if each.effect != "precision"]
+        if result.passed and result.effect == "rounding" and len(fine) < len(before) and not fix.compile_seconds:
+            # Beside a fix with fewer bits, rounding is coarse enough to hide a fault.
+            strict = self.check(fine, fix)
+            return result if strict.passed else strict
         return result
 
     def already_does(self, kept: Sequence[Fix], fix: Fix) -> bool:
@@ -134,7 +159,7 @@ class Bench:
     def gate_seconds(self, before: Sequence[Fix], fix: Fix) -> float:
         steps = self.gate.runs.settings["planned_steps"] * self.probed.plan.step_seconds * self.pace
         each = self.gate.runs.usual_seconds or self.start_seconds + self._loading_seconds + steps
-        return fix.start_seconds + fix.compile_seconds + each * (1 if self.gate.runs.has_run(self.job(before)) else 2)
+        return fix.start_seconds + each * (1 if self.gate.runs.has_run(self.job(before)) else 2)
 
     def _planned(self, comparison: Comparison) -> float:
         return comparison.before.schedule.seconds + comparison.after.schedule.seconds

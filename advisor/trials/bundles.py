@@ -1,14 +1,13 @@
 """Fixes that are timed as one patch, where the budget does not reach to time each."""
 
 import contextlib
+from itertools import groupby
 
 from advisor.engine.rule import Fix
 from advisor.patching.source import Declined
 from advisor.trials.attempts import Attempt, Budget
 from advisor.trials.bench import Bench
 from advisor.trials.equivalence import weakest
-
-CLASSES = (("exact", "rounding"), ("precision",), ("random-stream",))
 
 
 def likely(attempts: list[Attempt], bench: Bench, budget: Budget) -> list[Attempt]:
@@ -35,8 +34,16 @@ def gated_together(attempts: list[Attempt], on_gpu: bool) -> list[list[Attempt]]
     """One group for each class, so that a wide tolerance hides no other fix's fault. A CPU's slow steps afford one."""
     if not on_gpu and all(attempt.fix.effect != "precision" for attempt in attempts):
         return [attempts]
-    groups = ([attempt for attempt in attempts if attempt.fix.effect in effects] for effects in CLASSES)
-    return [group for group in groups if group]
+    in_order = sorted(attempts, key=_stage)
+    return [list(group) for _, group in groupby(in_order, key=_stage)]
+
+
+def _stage(attempt: Attempt) -> int:
+    """What is printed is compared closely, so a fix to it goes with those that move nothing."""
+    fix = attempt.fix
+    if fix.effect == "exact" or (fix.effect == "rounding" and fix.touches_output):
+        return 0
+    return ("rounding", "precision", "random-stream").index(fix.effect) + 1
 
 
 def as_one_fix(fixes: list[Fix]) -> Fix:

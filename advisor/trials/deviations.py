@@ -44,10 +44,13 @@ MOST_FROM_ROUNDING = Deviation(loss=3e-2, outputs=0.6, gradients=3, updates=3, g
 def are_identical(before: GateRun, after: GateRun) -> bool:
     def bits(run: GateRun) -> list[object]:
         steps = [(s.inputs, s.losses, s.outputs, s.gradients, s.updates, s.weights) for s in run.computed]
-        batches = [each.batches for loader in run.loaders for each in loader.recorded]
-        return [steps, batches, run.outside_steps.outputs]
+        return [steps, batches(run), run.outside_steps.outputs]
 
     return bits(before) == bits(after)
+
+
+def batches(run: GateRun) -> list[list[str]]:
+    return [each.batches for loader in run.loaders for each in loader.recorded]
 
 
 def deviation(before: GateRun, after: GateRun, anchored: int) -> Deviation:

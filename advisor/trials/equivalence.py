@@ -8,8 +8,8 @@ from advisor.model.base import EFFECTS, Effect
 from advisor.model.job import Job
 from advisor.model.recording import GateRun
 from advisor.model.report import GateCheck
-from advisor.trials.deviations import Deviation, are_identical, deviation, draw_alike, losses, unit_roundoff
-from advisor.trials.gate_runs import GateRuns, Variant
+from advisor.trials.deviations import Deviation, are_identical, batches, deviation, draw_alike, losses, unit_roundoff
+from advisor.trials.gate_runs import AS_IT_IS, REPEAT, GateRuns, Variant
 
 TOLERANCES: dict[Effect, Deviation] = {
     "exact": Deviation(loss=0, outputs=0, gradients=0, updates=0),
@@ -19,7 +19,7 @@ TOLERANCES: dict[Effect, Deviation] = {
 SPREAD_FACTOR = 3
 UNREPEATABLE = Deviation(loss=1e-2, outputs=1e-2, gradients=0.1, updates=0.1, gradient_sizes=0.1, update_size=0.1)
 TURNED = 0.4
-SEED_OFFSETS = (1, 2, 3)
+OTHER_SEEDS = [Variant(seed_offset=offset) for offset in (1, 2, 3)]
 SEED_SPREADS = 5
 
 Verdict = tuple[Effect, GateCheck]
@@ -31,6 +31,13 @@ class Equivalence:
     _starts_alike: bool = False
     """Whether two runs of the original have been seen to begin from the same weights and batches."""
     _sensitivities: dict[float, Deviation] = field(default_factory=dict)
+
+    def prepare(self, before: Job, after: Job, claimed: Effect) -> None:
+        """Where runs can be made side by side, the controls that are likely to be needed cost no more time."""
+        controls = (
+            OTHER_SEEDS if claimed == "random-stream" else [REPEAT] * (claimed == "exact" or not self._starts_alike)
+        )
+        self.runs.prepare([(before, AS_IT_IS), (after, AS_IT_IS), *((before, control) for control in controls)])
 
     def judge(self, before: Job, after: Job, claimed: Effect) -> Verdict:
         """The strictest class that holds, up to the one claimed."""
@@ -53,7 +60,7 @@ class Equivalence:
 
     def _beside_a_repeat(self, before: Job, after: Job, claimed: Effect, detail: str) -> Verdict:
         """The original may not repeat itself either."""
-        old, new, again = self.runs.of(before), self.runs.of(after), self.runs.of(before, Variant(is_repeat=True))
+        old, new, again = self.runs.of(before), self.runs.of(after), self.runs.of(before, REPEAT)
         noise, repeats = self._deviation(old, again), are_identical(old, again)
         by_algorithms = _picks_algorithms(old) and draw_alike(old, again) and noise.loss <= UNREPEATABLE.loss
         self._starts_alike = by_algorithms or noise.within(UNREPEATABLE)
@@ -62,6 +69,8 @@ class Equivalence:
             self._sensitivities.clear()
             return self.judge(before, after, claimed)
         detail += f" Two original runs {'have the same bits' if repeats else f'differ by: {noise}'}."
+        if claimed == "exact" and batches(old) == batches(again) != batches(new):
+            return claimed, _same_result(False, f"Its batches have other values. {detail}")
         spread = TOLERANCES[claimed].widened(noise, SPREAD_FACTOR)
         if not repeats and noise.within(UNREPEATABLE) and self._deviation(old, new).within(spread):
             return claimed, _same_result(True, detail)
@@ -77,6 +86,8 @@ class Equivalence:
     def _within_rounding(self, before: Job, new: GateRun, effect: Effect, detail: str) -> GateCheck:
         """A deep net amplifies rounding. By how much shows when the original's weights are moved by one rounding."""
         old = self.runs.of(before)
+        if batches(old) != batches(new):
+            return _same_result(False, f"Its batches have other values. {detail}")
         size = max(map(unit_roundoff, (old, new) if effect == "precision" else (old,)))
         if size not in self._sensitivities:
             self._sensitivities[size] = self._deviation(old, self.runs.of(before, Variant(jitter=size)))
@@ -93,7 +104,8 @@ class Equivalence:
         def level(run: GateRun) -> float:
             return fmean(loss or 0 for loss in losses(run) or [0])
 
-        levels = [level(self.runs.of(before, Variant(seed_offset=offset))) for offset in (0, *SEED_OFFSETS)]
+        self.runs.prepare([(before, seed) for seed in OTHER_SEEDS])
+        levels = [level(self.runs.of(before, seed)) for seed in (AS_IT_IS, *OTHER_SEEDS)]
         centre, spread = fmean(levels), stdev(levels)
         return GateCheck(
             name="Same distribution",

@@ -16,18 +16,18 @@ from advisor.trials.gate_runs import GateRuns
 
 
 class Gate:
-    def __init__(self, launcher: Launcher, plan: Plan) -> None:
-        self.runs = GateRuns(launcher, plan)
-        self.patience: float | None = None
+    def __init__(self, launcher: Launcher, plan: Plan, at_once: int = 1) -> None:
+        self.runs = GateRuns(launcher, plan, at_once)
         self._equivalence = Equivalence(self.runs)
 
     def run(self, job: Job) -> GateRun:
         return self.runs.of(job)
 
     def check(self, before: Job, after: Job, fix: Fix, new_lines: dict[str, set[int]]) -> GateResult:
+        self._equivalence.prepare(before, after, fix.effect)
         old = self.run(before)
         try:
-            new = self.runs.of(after, patience=self.patience)
+            new = self.run(after)
         except RunFailed as error:
             failure = GateCheck(name="Runs", passed=False, detail=str(error).splitlines()[0])
             return GateResult(passed=False, effect=fix.effect, checks=[failure])

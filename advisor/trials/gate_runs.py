@@ -1,11 +1,13 @@
 """Makes the runs that the gate compares, each only once."""
 
+import contextlib
 import time
 from dataclasses import dataclass
 from statistics import fmean
 
 from advisor.features.shortening import gate_settings
 from advisor.launch.launcher import Launcher
+from advisor.launch.run import Run, RunFailed
 from advisor.model.job import Job
 from advisor.model.recording import GateRun
 from advisor.model.scouting import Plan
@@ -21,44 +23,58 @@ class Variant:
     """Moves each weight by up to this share of itself."""
 
 
-AS_IT_IS = Variant()
+AS_IT_IS, REPEAT = Variant(), Variant(is_repeat=True)
 
 
 class GateRuns:
-    def __init__(self, launcher: Launcher, plan: Plan) -> None:
-        self.launcher, self.settings = launcher, gate_settings(plan)
+    def __init__(self, launcher: Launcher, plan: Plan, at_once: int) -> None:
+        self.launcher, self.settings, self.at_once = launcher, gate_settings(plan), at_once
+        self.patience: float | None = None
+        """Seconds without a step after which a run counts as hung, if less than the user's timeout."""
         self.overrides_seeds = False
         self._runs: list[tuple[Job, Variant, GateRun]] = []
-        self._durations: list[tuple[Job, float]] = []
+        self._seconds: list[float] = []
 
-    def of(self, job: Job, variant: Variant = AS_IT_IS, patience: float | None = None) -> GateRun:
-        recording = next((run for *key, run in self._runs if key == [job, variant]), None)
-        if recording is None:
-            recording = self._record(job, variant, patience)
-            self._runs.append((job, variant, recording))
-        return recording
+    def of(self, job: Job, variant: Variant = AS_IT_IS) -> GateRun:
+        if not self.has_run(job, variant):
+            self._runs += self._record([(job, variant)])
+        return next(run for *key, run in self._runs if key == [job, variant])
+
+    def prepare(self, wanted: list[tuple[Job, Variant]]) -> None:
+        """Make the first few side by side, since nothing in them is timed. One that fails is left to run alone."""
+        missing = [each for each in wanted if not self.has_run(*each)][: self.at_once]
+        if len(missing) < 2:
+            return
+        sound = []
+        with contextlib.suppress(RunFailed):
+            sound = [(job, variant, run) for job, variant, run in self._record(missing) if not run.error]
+        self._runs += sound
+        self.at_once = self.at_once if len(sound) == len(missing) else 1
 
     def override_seeds(self) -> None:
         """For a script that seeds itself from the clock. The runs so far are of no use."""
         self.overrides_seeds, self._runs = True, []
 
-    def has_run(self, job: Job) -> bool:
-        return any(known == job for known, *_ in self._runs)
+    def has_run(self, job: Job, variant: Variant = AS_IT_IS) -> bool:
+        return any(key == [job, variant] for *key, _ in self._runs)
 
     @property
     def usual_seconds(self) -> float | None:
-        return fmean(seconds for _, seconds in self._durations[-2:]) if self._durations else None
+        return fmean(self._seconds[-2:]) if self._seconds else None
 
-    def first_seconds(self, job: Job) -> float:
-        return next(seconds for known, seconds in self._durations if known == job)
+    def _record(self, wanted: list[tuple[Job, Variant]]) -> list[tuple[Job, Variant, GateRun]]:
+        started, recorded = time.monotonic(), []
+        with contextlib.ExitStack() as stack:
+            runs = [stack.enter_context(self._start(job, variant)) for job, variant in wanted]
+            for (job, variant), run in zip(wanted, runs, strict=True):
+                run.wait()
+                printed = run.output("stdout").replace(str(run.folder), "")
+                recorded.append((job, variant, run.recordings(GateRun)[0].model_copy(update={"printed": printed})))
+        self._seconds.append(time.monotonic() - started)
+        return recorded
 
-    def _record(self, job: Job, variant: Variant, patience: float | None) -> GateRun:
-        started, settings = time.monotonic(), self.settings | {"jitter": variant.jitter}
+    def _start(self, job: Job, variant: Variant) -> Run:
         options = {"seed_offset": variant.seed_offset, "override_seeds": self.overrides_seeds}
-        with self.launcher.start(job, "gate", settings, **options) as run:
-            run.timeout = min(run.timeout, patience or run.timeout)
-            run.wait()
-            printed = run.output("stdout").replace(str(run.folder), "")
-            recording = run.recordings(GateRun)[0].model_copy(update={"printed": printed})
-        self._durations.append((job, time.monotonic() - started))
-        return recording
+        run = self.launcher.start(job, "gate", self.settings | {"jitter": variant.jitter}, **options)
+        run.timeout = min(run.timeout, self.patience or run.timeout)
+        return run

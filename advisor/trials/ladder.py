@@ -73,16 +73,17 @@ class Ladder:
             return
         kept, spare = self.kept, self._spare_seconds([attempt.fix])
         pair = self.bench.pair_seconds(kept, [*kept, attempt.fix], for_claim=False)
-        gate = self.bench.gate_seconds(kept, attempt.fix)
+        gate = self.bench.gate_seconds(kept, attempt.fix) + attempt.fix.compile_seconds
         if spare < pair + gate and (kept or self.budget.left < 3 * pair + gate):
             self.budget.turn_away(attempt, 2 * pair + gate + max(0, -spare) * (not kept))
             return
         self.progress(f"Trying {attempt.rule} ({self.budget.left:.0f} s of the budget left)")
-        if attempt.fix.compile_seconds:  # the gate's run fills the cache, and the race is then as quick as any
-            if not self.passes_gate(attempt):
-                return
-            gate, spare = 0, self._spare_seconds([attempt.fix])
-        until = time.monotonic() - gate + spare * max(1 / candidates_left, min(0.6, attempt.candidate.expected_gain))
+        until = (
+            time.monotonic()
+            - gate
+            + attempt.fix.compile_seconds
+            + spare * max(1 / candidates_left, min(0.6, attempt.candidate.expected_gain))
+        )
         attempt.fix = race.best_of(self.bench, kept, attempt.candidate.alternatives, until - 1.5 * pair)
         self._judge(attempt, race.race(self.bench, kept, [*kept, attempt.fix], until, may_tie=attempt.fix.frees_memory))
 
@@ -147,7 +148,11 @@ class Ladder:
     def _try_bundle(self, attempts: list[Attempt]) -> None:
         """Nothing is chosen by timing here, so the confirmation is the only timing needed."""
         for group in bundles.gated_together(attempts, self.bench.on_gpu):
-            result = self.bench.check(self.kept, bundles.as_one_fix([attempt.fix for attempt in group]))
+            fix = bundles.as_one_fix([attempt.fix for attempt in group])
+            confirming = (CONFIRMATION_PAIRS - 1) * self.bench.pair_seconds([], [*self.kept, fix])
+            if self.rungs and 2 * self.bench.gate_seconds(self.kept, fix) + confirming > self.budget.left:
+                return  # with its controls it could leave no time to confirm what has passed
+            result = self.bench.check(self.kept, fix)
             for attempt in group if result.passed else []:
                 attempt.gate, attempt.won_on_speed = result, not attempt.fix.frees_memory
                 self._keep(attempt, "The budget was short, so it was measured only together with the other fixes.")

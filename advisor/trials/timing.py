@@ -34,6 +34,7 @@ class Side:
     schedule: Schedule
     patience: float | None = None
     """Seconds without a step after which it counts as hung, if less than the user's timeout."""
+    compiles: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class Comparison:
     after: Side
     alternate: bool
     """Both alive and taking turns by slices. Otherwise one runs after the other."""
-    cold_start_seconds: float | None = None
-    """What `after` added to a start before torch had cached its compiled code, which these runs no longer show."""
+    first_starts: list[tuple[Job, float]] = field(default_factory=list)
+    """For each version that compiles, the seconds to its first steady step in the run that filled torch's cache."""
     pairs: list[tuple[Result, Result]] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
 
@@ -63,6 +64,7 @@ class Comparison:
         return statistics.log_ratios([statistics.Slices(a.slices, b.slices) for a, b in self.pairs])
 
     def add_pair(self) -> None:
+        self._fill_cache()
         started = time.monotonic()
         order = [0, 1] if len(self.pairs) % 2 == 0 else [1, 0]
         try:
@@ -75,6 +77,19 @@ class Comparison:
             self.launcher.fits_two_runs = False
         self.pairs.append((results[0], results[1]))
         self.seconds.append(time.monotonic() - started)
+
+    def _fill_cache(self) -> None:
+        """Otherwise compiling would be charged to whichever version happens to be new."""
+        for index, side in enumerate((self.before, self.after)):
+            if side.compiles and all(job != side.job for job, _ in self.first_starts):
+                with self._start(index, alone=True) as run:
+                    _advance(run, index)
+                    self.first_starts.append((side.job, _result(run, index).timing.ready_seconds))
+
+    def _one_off_seconds(self) -> float:
+        """Where only `after` compiles, what counts is the one start of the check that met an empty cache."""
+        cold = [seconds for _, seconds in self.first_starts[:1] if self.after.compiles and not self.before.compiles]
+        return median(max([b.timing.ready_seconds, *cold]) - a.timing.ready_seconds for a, b in self.pairs)
 
     def run_until_settled(self, until: float, only_a_gain: bool = False) -> None:
         """Take pairs for a claim, while another one fits before `until`."""
@@ -89,7 +104,6 @@ class Comparison:
     def measurement(self) -> Measurement:
         logs, (before, after) = self.logs, zip(*self.pairs, strict=True)
         before_ms = 1000 * median(sum(result.slices) for result in before)
-        one_off = median(b.timing.ready_seconds - a.timing.ready_seconds for a, b in self.pairs)
         return Measurement(
             verdict=statistics.verdict(logs),
             speedup=statistics.speedup(logs),
@@ -101,19 +115,19 @@ class Comparison:
             after_memory_bytes=int(median(result.memory_bytes for result in after)),
             before_gpu_memory_bytes=before[0].timing.peak_device_bytes,
             after_gpu_memory_bytes=after[0].timing.peak_device_bytes,
-            one_off_seconds=max(one_off, self.cold_start_seconds or one_off),
+            one_off_seconds=self._one_off_seconds(),
         )
 
-    def _start(self, index: int) -> Run:
+    def _start(self, index: int, alone: bool) -> Run:
         side = (self.before, self.after)[index]
-        run = self.launcher.start(side.job, "clock", side.schedule.settings | {"alternate": self.alternate})
+        run = self.launcher.start(side.job, "clock", side.schedule.settings | {"alternate": not alone})
         run.timeout = min(run.timeout, side.patience or run.timeout)
         return run
 
     def _in_turn(self, order: list[int]) -> dict[int, Result]:
         results = {}
         for index in order:
-            with self._start(index) as run:
+            with self._start(index, alone=True) as run:
                 _advance(run, index)
                 results[index] = _result(run, index)
         return results
@@ -131,7 +145,7 @@ class Comparison:
                     results[index] = _result(run, index)
                     run.end()
 
-            for index, run in [(index, stack.enter_context(self._start(index))) for index in order]:
+            for index, run in [(index, stack.enter_context(self._start(index, alone=False))) for index in order]:
                 take_turn(index, run)
             while waiting:
                 for index in (index for index in order if index in waiting):

@@ -65,11 +65,12 @@ def test_a_long_job_is_compiled_where_a_compiler_is(lab, monkeypatch):
 def test_the_compiled_script_passes_the_gate_and_its_first_start_is_the_one_reported(lab):
     probe = lab.probe(SCRIPT)
     bench, fix = probe.bench(), probe.fix("compile")
-    result = bench.check([], fix)
-    assert result.passed, result.checks
-    libraries = sorted(lab.launcher.compiled.rglob("*.so"))
-
     comparison = bench.comparison([], [fix])
     comparison.add_pair()
+    libraries = sorted(lab.launcher.compiled.rglob("*.so"))
+    ((_, cold_seconds),), ((before, _),) = comparison.first_starts, comparison.pairs
+    assert comparison.measurement().one_off_seconds >= cold_seconds - before.timing.ready_seconds
+
+    result = bench.check([], fix)
+    assert result.passed, result.checks
     assert libraries and sorted(lab.launcher.compiled.rglob("*.so")) == libraries
-    assert comparison.measurement().one_off_seconds >= comparison.cold_start_seconds

@@ -1,5 +1,6 @@
 """Gathers the rules' evidence over two short epochs: first graphs and torch calls, then time by line."""
 
+import sys
 from collections import Counter
 from time import perf_counter
 from types import FrameType
@@ -57,12 +58,18 @@ class Survey(Stepper):
     def _is_timed(self) -> bool:
         return self.in_step and self.steps in self.timed
 
+    def _runs_unwatched(self) -> bool:
+        """The timed steps, and before them one in which a script that compiles does so."""
+        return self.in_step and self.timed.start - self.settings["compiles"] <= self.steps < self.timed.stop
+
     def _pause_timing(self) -> None:
         self.lines.book_to(None)
         self.operations.stop()
 
     def _resume_timing(self) -> None:
-        self.graphs.active = not self._is_timed()
+        self.graphs.active = not self._runs_unwatched()
+        if self.settings["compiles"]:
+            _use_compiled_code(self._runs_unwatched())
         self.graphs.in_step = self.operations.in_step = self.in_step
         if self.session.preview:
             self.session.preview.in_step = self.in_step
@@ -70,7 +77,7 @@ class Survey(Stepper):
             self.lines.book_to("step")
         elif self.steps and not self.in_step and self.session.loops.stack:
             self.lines.book_to("between")
-        if not self._is_timed() and (self.in_step or self.session.loops.stack):
+        if not self._runs_unwatched() and (self.in_step or self.session.loops.stack):
             self.operations.start()
 
     def begin_step(self) -> None:
@@ -156,6 +163,13 @@ class Survey(Stepper):
             "batch_lines": [{"file": file, "line": line} for file, line in self.batch_lines],
             "operations": list(self.operations.calls.values()),
         }
+
+
+def _use_compiled_code(wanted: bool) -> None:
+    """Watched code would be compiled anew in every step, until torch gave up on it for the timed steps too."""
+    compiler = sys.modules.get("torch.compiler")
+    if compiler and hasattr(compiler, "set_stance"):
+        compiler.set_stance("default" if wanted else "force_eager")
 
 
 observe = Survey
