@@ -160,6 +160,8 @@ def test_a_net_that_amplifies_rounding_is_held_to_its_own_sensitivity(lab):
     for factor in (0, 3):  # the same loss, with other gradients
         assert not same_result("precision", f"(out := {half}).detach() + {factor} * (out - out.detach())").passed
 
-    # Beside fewer bits, gradients that are a third too large would pass for rounding.
+    # In bf16 this net's loss moves by more than this fault moves it.
     coarse = planted(probe, "precision", "model(x)", half)
-    assert not bench.check([coarse], planted(probe, "rounding", ".backward()", ".backward(torch.tensor(1.3))")).passed
+    assert not bench.check(
+        [coarse], planted(probe, "rounding", "randn(32, 256)", "randn(32, 256).round(decimals=2)")
+    ).passed

@@ -130,7 +130,5 @@ def test_gate_runs_that_fail_side_by_side_are_made_alone(probe):
 def test_slices_cover_whole_rounds_of_workers_that_keep_up_only_for_now(lab):
     loader = "torch.utils.data.DataLoader(range(400), num_workers=3)"
     probe = probed(lab, SCRIPT.replace("range(8)", loader).replace("torch.randn(16, 4)", "step * torch.ones(4)"))
-    paces = (
-        probe.bench().comparison([], [planted(probe, "exact", "gpu.wait()", "pass")]).after.schedule.settings["loops"]
-    )
-    assert paces[probe.evidence.plan.step]["stride"] % 3 == 0
+    comparison = probe.bench().comparison([], [planted(probe, "exact", "gpu.wait()", "pass")])
+    assert comparison.after.schedule.settings["loops"][probe.evidence.plan.step]["stride"] % 3 == 0

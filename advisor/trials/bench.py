@@ -136,7 +136,7 @@ class Bench:
 
     def check(self, before: Sequence[Fix], fix: Fix) -> GateResult:
         after = [*before, fix]
-        self.gate.runs.patience = self._patience(after)
+        self.gate.runs.on_trial = self.job(after), self._patience(after)
         new_lines = self.probed.project.changed_lines(edits_of(before), edits_of(after))
         result = self.gate.check(self.job(before), self.job(after), fix, new_lines)
         fine = [each for each in before if each.effect != "precision"]

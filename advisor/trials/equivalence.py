@@ -34,9 +34,8 @@ class Equivalence:
 
     def prepare(self, before: Job, after: Job, claimed: Effect) -> None:
         """Where runs can be made side by side, the controls that are likely to be needed cost no more time."""
-        controls = (
-            OTHER_SEEDS if claimed == "random-stream" else [REPEAT] * (claimed == "exact" or not self._starts_alike)
-        )
+        needs_repeat = claimed == "exact" or not self._starts_alike
+        controls = OTHER_SEEDS if claimed == "random-stream" else [REPEAT] * needs_repeat
         self.runs.prepare([(before, AS_IT_IS), (after, AS_IT_IS), *((before, control) for control in controls)])
 
     def judge(self, before: Job, after: Job, claimed: Effect) -> Verdict:

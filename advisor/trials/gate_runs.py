@@ -29,8 +29,8 @@ AS_IT_IS, REPEAT = Variant(), Variant(is_repeat=True)
 class GateRuns:
     def __init__(self, launcher: Launcher, plan: Plan, at_once: int) -> None:
         self.launcher, self.settings, self.at_once = launcher, gate_settings(plan), at_once
-        self.patience: float | None = None
-        """Seconds without a step after which a run counts as hung, if less than the user's timeout."""
+        self.on_trial: tuple[Job, float] | None = None
+        """The patched job, and the seconds without a step after which it counts as hung."""
         self.overrides_seeds = False
         self._runs: list[tuple[Job, Variant, GateRun]] = []
         self._seconds: list[float] = []
@@ -76,5 +76,6 @@ class GateRuns:
     def _start(self, job: Job, variant: Variant) -> Run:
         options = {"seed_offset": variant.seed_offset, "override_seeds": self.overrides_seeds}
         run = self.launcher.start(job, "gate", self.settings | {"jitter": variant.jitter}, **options)
-        run.timeout = min(run.timeout, self.patience or run.timeout)
+        if self.on_trial and self.on_trial[0] == job:
+            run.timeout = min(run.timeout, self.on_trial[1])
         return run

@@ -73,17 +73,13 @@ class Ladder:
             return
         kept, spare = self.kept, self._spare_seconds([attempt.fix])
         pair = self.bench.pair_seconds(kept, [*kept, attempt.fix], for_claim=False)
-        gate = self.bench.gate_seconds(kept, attempt.fix) + attempt.fix.compile_seconds
-        if spare < pair + gate and (kept or self.budget.left < 3 * pair + gate):
-            self.budget.turn_away(attempt, 2 * pair + gate + max(0, -spare) * (not kept))
+        gate = self.bench.gate_seconds(kept, attempt.fix)
+        once = gate + attempt.fix.compile_seconds
+        if spare < pair + once and (kept or self.budget.left < 3 * pair + once):
+            self.budget.turn_away(attempt, 2 * pair + once + max(0, -spare) * (not kept))
             return
         self.progress(f"Trying {attempt.rule} ({self.budget.left:.0f} s of the budget left)")
-        until = (
-            time.monotonic()
-            - gate
-            + attempt.fix.compile_seconds
-            + spare * max(1 / candidates_left, min(0.6, attempt.candidate.expected_gain))
-        )
+        until = time.monotonic() - gate + spare * max(1 / candidates_left, min(0.6, attempt.candidate.expected_gain))
         attempt.fix = race.best_of(self.bench, kept, attempt.candidate.alternatives, until - 1.5 * pair)
         self._judge(attempt, race.race(self.bench, kept, [*kept, attempt.fix], until, may_tie=attempt.fix.frees_memory))
 
