@@ -19,6 +19,12 @@ class WouldBe(Record):
     name: str
     """The tensor method or torch function, such as `item`, `to` or `linear`."""
     calls_per_step: float
+    share_of_steps: float = 1.0
+    """In how many of the surveyed steps it happened."""
+    inside: str | None = None
+    """The library that makes the call, if the line only leads to it."""
+    pinned: bool = False
+    """An upload from pinned memory."""
 
 
 class Preview(Record):
@@ -27,6 +33,12 @@ class Preview(Record):
     fp32_math: list[WouldBe] = []
     """Matrix products, convolutions, RNNs and attention outside autocast."""
     uses_autocast: bool = False
+    syncs_between_steps: list[WouldBe] = []
+    """In a loop beside the steps that turns at least as often, such as a rollout."""
+    loads_on_device: bool = False
+    """Some loader's batches are on the device already."""
+    backend: str | None = None
+    """The one that the script asks for. The ranks of a preview always use gloo."""
 
 
 class Cast(Record):

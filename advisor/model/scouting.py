@@ -26,6 +26,8 @@ class Outcome(Record):
     rank: int = 0
     faults: list[str] = []
     """Errors in the probe itself, which leave the recording incomplete."""
+    missed_gpu: bool = False
+    """The script's code speaks of a GPU, and there is none. Only a scout that ended by itself says so."""
 
 
 class WorkCount(NamedTuple):

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 from .channel import Channel
 from .imports import when_imported, wrap
 from .instrument import Compiler
+from .preview import Preview
 from .seeds import seed_everything, seed_fork
 from .session import Session, protect
 from .sites import Sites
@@ -133,7 +134,10 @@ def enter_fresh_child(path: str, fields: dict[str, Any] | None) -> None:
         children.rank_session = _rank_session(spec, role)
         _import_main_with(children.rank_session.compiler)
     else:
-        Compiler(Sites(spec), only=()).install()  # unlike Python's own loader, it reads through the mirror
+        sites = Sites(spec)
+        if spec.preview:
+            Preview.of_this_process(sites)
+        Compiler(sites, only=()).install()  # unlike Python's own loader, it reads through the mirror
 
 
 def _rank_session(spec: Spec, role: Role) -> Session:

@@ -7,6 +7,7 @@ from time import perf_counter, thread_time
 from typing import Any
 
 from .digests import digest, generator_kind, global_random_state, is_handle, reachable, state_of
+from .placement import is_placed
 from .variables import type_name
 from .work import tensors_in
 
@@ -18,7 +19,7 @@ def audit(loader: Any) -> dict[str, Any]:
     facts = {
         "generators": {path: kind for path, value in held.items() if (kind := generator_kind(value))},
         "handles": [path for path, value in held.items() if is_handle(value)],
-        "on_device": any(hasattr(type(value), "grad_fn") and value.device.type != "cpu" for value in held.values()),
+        "on_device": any(_is_on_device(value) for value in held.values() if hasattr(type(value), "grad_fn")),
         "held": list(held)[:300],
         "types": sorted({type_name(value) for value in held.values()}),
         "picklable": all(map(_is_picklable, (*held.values(), loader.collate_fn))),
@@ -33,6 +34,10 @@ def audit(loader: Any) -> dict[str, Any]:
 
 def changed_paths(before: dict[str, str], after: dict[str, str]) -> list[str]:
     return sorted(path for path in before.keys() | after.keys() if before.get(path) != after.get(path))[:20]
+
+
+def _is_on_device(tensor: Any) -> bool:
+    return tensor.device.type != "cpu" or is_placed(tensor)
 
 
 def _is_picklable(value: Any) -> bool:

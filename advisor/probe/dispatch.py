@@ -35,11 +35,15 @@ def direct_caller(sites: Sites) -> Site | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_name != "__torch_function__":
         frame = frame.f_back
-    while frame and (
-        frame.f_code.co_name == "__torch_function__" or frame.f_code.co_filename.replace("\\", "/").endswith(_WRAPPERS)
-    ):
+    while frame and is_wrapper(frame):
         frame = frame.f_back
     return sites.of(frame) if frame and sites.user_file(frame.f_code.co_filename) else None
+
+
+def is_wrapper(frame: FrameType) -> bool:
+    """Whether the frame only hands a call on to a mode."""
+    code = frame.f_code
+    return code.co_name == "__torch_function__" or code.co_filename.replace("\\", "/").endswith(_WRAPPERS)
 
 
 def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:

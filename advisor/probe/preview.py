@@ -1,37 +1,42 @@
-"""Runs a script that demands a GPU on the CPU, and notes what would have been on the device.
-
-A mark on a tensor's storage says that it is on the device, so views and `.data` share it.
-"""
+"""Runs a script that demands a GPU on the CPU, and notes what would have been on the device."""
 
 import contextlib
-from collections import Counter
+import threading
 from collections.abc import Iterator
 from typing import Any
 
-from . import standins
+from . import gloo, standins
 from .dispatch import MATH, direct_caller, function_mode
+from .frameworks import on_cpu
 from .imports import when_imported, wrap
-from .sites import Site, Sites
+from .ledger import Ledger
+from .placement import PINNED, is_cuda, is_pinned, is_placed, place
+from .sites import Sites
+from .transfers import transfer_in
 from .work import tensors_in
 
-MARK = "_advisor_on_device"
-READS = {
-    *("item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__format__", "__repr__", "__contains__"),
-    *("nonzero", "argwhere", "masked_select", "unique", "equal", "allclose", "is_nonzero"),
-}
 MOVES = {"to", "cuda", "cpu", "type", "type_as"}
 FROM_HOST_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
+LENGTHS_STAY_ON_HOST = {"_pack_padded_sequence", "_pad_packed_sequence"}
 
 
 class Preview:
+    _instance: "Preview | None" = None
+
+    @classmethod
+    def of_this_process(cls, sites: Sites) -> "Preview":
+        """A forked rank carries on with its parent's."""
+        cls._instance = cls._instance or cls(sites)
+        return cls._instance
+
     def __init__(self, sites: Sites) -> None:
-        self.sites = sites
+        self.sites, self.ledger = sites, Ledger(sites)
         self.in_step = False
         """Set by the survey."""
         self.autocasts: list[bool] = []
-        """For each CUDA autocast that is open, whether the script wants it on."""
-        self._counts: dict[str, Counter[Any]] = {kind: Counter() for kind in ("syncs", "uploads", "fp32_math")}
-        self._default_is_device = self._used_autocast = False
+        """For each autocast on the device that is open, whether the script wants it on."""
+        self._default_is_device = False
+        self._facts: dict[str, Any] = {}
         self.torch: Any = None
         when_imported("torch", self._install)
 
@@ -41,27 +46,70 @@ class Preview:
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
-        in_step, self.in_step = self.in_step, False
+        muted, self.ledger.muted = self.ledger.muted, True
         try:
             yield
         finally:
-            self.in_step = in_step
+            self.ledger.muted = muted
 
     def _install(self, torch: Any) -> None:
         self.torch = torch
-        standins.install(torch, self.sites, self._place, lambda: self._note("syncs", "synchronize", self._user_line()))
+        self.disguise = torch.device("cpu")
+        """What libraries are given as the device. They see the CPU, and we know this very object when it comes back."""
+        self.gpus = standins.install(torch, self.sites, self._note)
+        gloo.install(torch, lambda backend: self._facts.setdefault("backend", backend))
+        on_cpu.install(self.disguise, self.sites.spec.ranks)
         self._watch_autocast(torch.autocast)
+        self._watch_default_device(torch)
+        self._watch_loaders(torch.utils.data.dataloader._BaseDataLoaderIter)
+        self.mode = function_mode(torch, self._handle).__enter__()
 
+        # A mode ends at a thread's start, and is suspended during `backward`.
+        @wrap(threading.Thread, "_bootstrap_inner")
+        def _(run: Any, thread: Any) -> None:
+            with self.mode:
+                run(thread)
+
+        @wrap(torch.autograd, "_engine_run_backward")
+        def _(run: Any, *args: Any, **kwargs: Any) -> Any:
+            with self.mode, self.uncounted():
+                return run(*args, **kwargs)
+
+    def _watch_default_device(self, torch: Any) -> None:
         @wrap(torch, "set_default_device")
         def _(original: Any, device: Any) -> None:
-            self._default_is_device = self._is_cuda(device)
+            self._default_is_device = self._is_device(device)
 
         @wrap(torch, "set_default_tensor_type")
         def _(original: Any, kind: Any) -> None:
             self._default_is_device, dtype = self._tensor_type(kind)
             torch.set_default_dtype(dtype)
 
-        self.mode = function_mode(torch, self._handle).__enter__()
+        def watch_contexts(module: Any) -> None:
+            @wrap(module.DeviceContext, "__enter__")
+            def _(enter: Any, context: Any) -> Any:
+                context.outer, self._default_is_device = self._default_is_device, is_cuda(context.device)
+                return None if is_cuda(context.device) else enter(context)
+
+            @wrap(module.DeviceContext, "__exit__")
+            def _(leave: Any, context: Any, *error: Any) -> Any:
+                self._default_is_device = context.outer
+                return None if is_cuda(context.device) else leave(context, *error)
+
+        when_imported("torch.utils._device", watch_contexts)
+
+    def _watch_loaders(self, iterator: Any) -> None:
+        @wrap(iterator, "__init__")
+        def _(init: Any, batches: Any, loader: Any) -> None:
+            init(batches, loader)
+            batches.would_pin = loader.pin_memory
+
+        @wrap(iterator, "__next__")
+        def _(fetch: Any, batches: Any) -> Any:
+            batch = fetch(batches)
+            if any(map(is_placed, tensors_in(batch))):
+                self._facts["loads_on_device"] = True
+            return place(batch, mark=PINNED) if batches.would_pin else batch
 
     def _watch_autocast(self, autocast: Any) -> None:
         @wrap(autocast, "__init__")
@@ -74,84 +122,118 @@ class Preview:
             *rest: Any,
             **options: Any,
         ) -> None:
-            context.wanted = enabled
-            init(context, device_type, dtype, enabled and device_type != "cuda", *rest, **options)
+            context.on_device, context.wanted = device_type == "cuda" or on_cpu.is_a_trainers_autocast(), enabled
+            init(context, device_type, dtype, enabled and not context.on_device, *rest, **options)
 
         @wrap(autocast, "__enter__")
         def _(enter: Any, context: Any) -> Any:
-            self.autocasts += [context.wanted] if context.device == "cuda" else []
+            self.autocasts += [context.wanted] * context.on_device
             return enter(context)
 
         @wrap(autocast, "__exit__")
         def _(leave: Any, context: Any, *error: Any) -> Any:
-            if context.device == "cuda":
+            if context.on_device:
                 self.autocasts.pop()
             return leave(context, *error)
 
     def _handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
-        if name in ("device", "_parse_to", "__set__"):
+        if name in ("device", "_parse_to"):
+            result = function(*args, **kwargs)
+            if not any(value is self.disguise for value in (*args, *kwargs.values())):
+                return result
+            return self.disguise if name == "device" else (self.disguise, *result[1:])
+        if name == "__set__":
             return function(*args, **kwargs)
         if name == "__get__":
             return self._attribute(function, args[0])
         if name in MOVES and args and isinstance(args[0], self.torch.Tensor):
             return self._move(name, function, args, kwargs)
-        if name in ("pin_memory", "record_stream"):
-            return args[0]
-        inputs = list(tensors_in([args, kwargs]))
-        placed = [tensor for tensor in inputs if self._is_placed(tensor)]
-        device = kwargs.get("device")
-        wanted = (
-            self._is_cuda(device) if device is not None else bool(placed) or (self._default_is_device and not inputs)
-        )
-        if self._is_cuda(device):
-            kwargs = kwargs | {"device": "cpu"}
-        result = function(*args, **{key: value for key, value in kwargs.items() if key != "pin_memory"})
-        if wanted and name in FROM_HOST_DATA and (name == "new_tensor" or not placed):
-            self._note("uploads", name)
-            return self._place(result if result.requires_grad else result.clone())
-        if placed and self.in_step:
-            self._note_work(name, args, placed)
-        return self._place(result, apart_from=inputs) if wanted else result
+        if name == "pin_memory":
+            return place(args[0].clone(), mark=PINNED)
+        if name == "get_device" and is_placed(args[0]) and direct_caller(self.sites):
+            return self.gpus.current
+        if not (kwargs or self._default_is_device or name in FROM_HOST_DATA or self._may_hold_placed(args)):
+            return function(*args)  # most of a dataset's calls
+        result = self._compute(name, function, args, {key: kwargs[key] for key in kwargs if key != "pin_memory"})
+        return place(result, mark=PINNED) if kwargs.get("pin_memory") else result
 
-    def _note_work(self, name: str, args: tuple[Any, ...], placed: list[Any]) -> None:
-        is_masking = name == "__getitem__" and any(index.dtype == self.torch.bool for index in tensors_in(args[1]))
-        if name in READS or is_masking or (name == "where" and len(args) == 1):
+    def _may_hold_placed(self, args: tuple[Any, ...]) -> bool:
+        for arg in args:
+            if is_placed(arg) if isinstance(arg, self.torch.Tensor) else isinstance(arg, (list, tuple, dict)):
+                return True
+        return False
+
+    def _compute(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = list(tensors_in([args[:1] if name == "__deepcopy__" else args, kwargs]))
+        placed = [tensor for tensor in inputs if is_placed(tensor)]
+        device = kwargs.get("device")
+        result = function(*args, **(kwargs | {"device": "cpu"} if is_cuda(device) else kwargs))
+        if name in FROM_HOST_DATA:
+            return self._from_data(name, args, kwargs, result)
+        if placed and (kind := transfer_in(name, args, kwargs)):
+            self._note(kind, name, pinned=any(map(is_pinned, inputs)))
+        elif placed and name in MATH:
+            self._note_math(name, placed[0])
+        if self._is_device(device) if device is not None else placed or (self._default_is_device and not inputs):
+            place(result[0] if name in LENGTHS_STAY_ON_HOST else result, apart_from=inputs)
+        return result
+
+    def _note_math(self, name: str, operand: Any) -> None:
+        if self.in_autocast or self.torch.is_autocast_enabled("cpu"):
+            if self.in_step and not self.ledger.muted:
+                self._facts["uses_autocast"] = True
+        elif operand.dtype == self.torch.float32:
+            self._note("fp32_math", name)
+
+    def _from_data(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        """`torch.tensor` and its like, which read a list of tensors back one by one."""
+        like, given = (args[0], args[1:]) if name == "new_tensor" else (None, args)
+        data, device = given[0] if given else kwargs.get("data", kwargs.get("obj")), kwargs.get("device")
+        was_placed = isinstance(data, self.torch.Tensor) and is_placed(data)
+        by_default = was_placed or self._default_is_device if like is None else is_placed(like)
+        wanted = by_default if device is None else self._is_device(device)
+        if any(map(is_placed, tensors_in(data))) and not (was_placed and wanted):
             self._note("syncs", name)
-        elif name == "copy_" and len(placed) == 1 and len(list(tensors_in(args))) == 2:
-            self._note("uploads" if placed[0] is args[0] else "syncs", name)
-        elif name in MATH and self.in_autocast:
-            self._used_autocast = True
-        elif name in MATH and placed[0].dtype == self.torch.float32:
-            self._note("fp32_math", name, self._user_line())
+        elif wanted and not was_placed:
+            self._note("uploads", name)
+        if wanted != was_placed and not result.requires_grad:
+            result = result.clone()
+        return place(result) if wanted else result
 
     def _attribute(self, getter: Any, tensor: Any) -> Any:
         name, value = getattr(getter.__self__, "__name__", ""), getter(tensor)
-        if name in ("device", "is_cuda") and self._is_placed(tensor) and direct_caller(self.sites):
-            return self.torch.device("cuda", 0) if name == "device" else True
-        return self._place(value) if name == "grad" and self._is_placed(tensor) else value
+        if name not in ("device", "is_cuda", "is_cpu", "grad") or not is_placed(tensor):
+            return value
+        if name == "grad":
+            return place(value)
+        if direct_caller(self.sites):
+            return self.torch.device("cuda", self.gpus.current) if name == "device" else name == "is_cuda"
+        return self.disguise if name == "device" and value == self.disguise else value
 
     def _move(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensor, target = args[0], args[1] if len(args) > 1 else kwargs.get("device")
-        wanted = was_placed = self._is_placed(tensor)
+        tensor, target = args[0], args[1] if len(args) > 1 else kwargs.get("device", kwargs.get("dtype"))
+        wanted = was_placed = is_placed(tensor)
+        if name == "type" and target is None:
+            spelled = function(*args, **kwargs)
+            return spelled.replace("torch.", "torch.cuda.") if was_placed and direct_caller(self.sites) else spelled
         if name in ("cuda", "cpu"):
-            wanted, result = (
-                name == "cuda",
-                tensor.to(memory_format=kwargs.get("memory_format", self.torch.preserve_format)),
-            )
-        elif name == "type" and target is not None and not isinstance(target, self.torch.dtype):
+            wanted = name == "cuda"
+            result = tensor.to(memory_format=kwargs.get("memory_format", self.torch.preserve_format))
+        elif name == "type" and not isinstance(target, self.torch.dtype):
             wanted, dtype = self._tensor_type(target)
             result = tensor.to(dtype)
         elif name == "to" and isinstance(target, str | int | self.torch.device):
-            wanted, rest = self._is_cuda(target), {key: value for key, value in kwargs.items() if key != "device"}
+            wanted, rest = self._is_device(target), {key: value for key, value in kwargs.items() if key != "device"}
             result = function(tensor, "cpu" if wanted else target, *args[2:], **rest)
         else:
-            wanted = self._is_placed(target) if isinstance(target, self.torch.Tensor) else was_placed
+            wanted = is_placed(target) if isinstance(target, self.torch.Tensor) else was_placed
             result = function(*args, **kwargs)
         if wanted != was_placed:
-            self._note("uploads" if wanted else "syncs", name)
+            if wanted or not kwargs.get("non_blocking"):
+                self._note("uploads" if wanted else "syncs", name, pinned=is_pinned(tensor))
             result = result.clone() if result is tensor else result
-        return self._place(result) if wanted else result
+        return place(result) if wanted else result
 
     def _tensor_type(self, kind: Any) -> tuple[bool, Any]:
         """Whether a type such as `torch.cuda.FloatTensor`, or its name, is on the device, and its dtype."""
@@ -161,42 +243,11 @@ class Preview:
             return self._default_is_device, self.torch.get_default_dtype()
         return kind.is_cuda, kind.dtype
 
-    def _is_cuda(self, device: Any) -> bool:
-        return type(device) is int or (isinstance(device, str | self.torch.device) and str(device).startswith("cuda"))
+    def _is_device(self, device: Any) -> bool:
+        return device is self.disguise or is_cuda(device)
 
-    def _storage(self, tensor: Any) -> Any:
-        try:
-            with self.torch._C.DisableTorchFunction():
-                return tensor.untyped_storage()
-        except (RuntimeError, ValueError):  # sparse and lazy tensors have none
-            return tensor
-
-    def _is_placed(self, tensor: Any) -> bool:
-        return hasattr(self._storage(tensor), MARK)
-
-    def _place(self, value: Any, apart_from: Any = ()) -> Any:
-        """A result that shares an input's storage stays where that input is."""
-        for storage in map(self._storage, tensors_in(value)):
-            if not any(storage is self._storage(tensor) for tensor in apart_from):
-                setattr(storage, MARK, True)
-        return value
-
-    def _user_line(self) -> Site | None:
-        return next(map(self.sites.of, self.sites.frames()), None)
-
-    def _note(self, kind: str, name: str, site: Site | None = None) -> None:
-        if self.in_step and (site := site or direct_caller(self.sites)):
-            self._counts[kind][site["file"], site["line"], site["call_end"], name] += 1
+    def _note(self, kind: str, name: str, pinned: bool = False) -> None:
+        self.ledger.note(kind, name, self.in_step, pinned)
 
     def result(self, steps: int) -> dict[str, Any]:
-        return {"uses_autocast": self._used_autocast} | {
-            kind: [
-                {
-                    "site": {"file": file, "line": line, "call_end": end},
-                    "name": name,
-                    "calls_per_step": calls / max(steps, 1),
-                }
-                for (file, line, end, name), calls in counts.most_common()
-            ]
-            for kind, counts in self._counts.items()
-        }
+        return self._facts | self.ledger.result(steps)

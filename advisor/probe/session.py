@@ -18,6 +18,7 @@ from .preview import Preview
 from .services import switch_off_services
 from .sites import Sites
 from .spec import Spec
+from .standins import missed_gpu
 
 HEARTBEAT_SECONDS = 0.5
 
@@ -37,7 +38,9 @@ class Session:
         self.loops = Loops()
         if awaited := spec.settings.get("lead_in"):
             self.loops.wait_for(awaited, self.beat)
-        self.preview = Preview(self.sites) if spec.preview else None
+        self.preview = Preview.of_this_process(self.sites) if spec.preview else None
+        if self.preview and spec.mode == "survey":
+            self.preview.ledger.follow(self.loops, spec.settings["step"])
         self.compiler = Compiler(self.sites, only=spec.settings.get("loops"))
 
     def new_observer(self) -> Observer:
@@ -65,6 +68,8 @@ class Session:
         for key in self.inherited.keys() & result.keys():
             result[key] = _merged(result[key], self.inherited[key])
         result.update(ended=ended, error=error, cut=self.loops.cut, rank=self.rank, faults=self.loops.faults)
+        if self.spec.mode == "scout" and ended != "stopped":
+            result["missed_gpu"] = missed_gpu(self.sites)
         path = os.path.join(self.spec.folder, f"result{self.rank}.json")
         with open(path + ".part", "w", encoding="utf-8") as file:
             json.dump(result, file)
