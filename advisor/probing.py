@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from advisor import previewing
 from advisor.features import shortening
 from advisor.features.kineto import read_traces
 from advisor.features.structure import plan_from
@@ -28,10 +29,6 @@ RUNS_FOR_A_FIX = 12
 MOST_ATTEMPTS = 5
 GRAPH_ERRORS = ("backward through the graph a second time", "modified by an inplace operation")
 REFUSED_WRITE = re.compile(r"(?:Read-only file system|Permission denied)[^'\"\n]*['\"](/[^'\"\n]+)")
-NO_GPU = re.compile(
-    "no NVIDIA driver|not compiled with CUDA|No CUDA GPUs|No HIP GPUs|CUDA driver version is insufficient|"
-    r"cuda\.is_available\(\)|dummy base class|no attribute '_cuda_|torch\.cuda\.\w+Tensor not available"
-)
 NO_STEP = (
     "The script ran to its end, but no step was seen: no loop called a model, ran a backward pass or stepped an "
     "optimizer more than once. Check that its arguments make it train or infer, and that it does not leave that to a "
@@ -52,6 +49,7 @@ class Prober:
     notes: list[str] = field(default_factory=list)
     whole: set[str] = field(default_factory=set)
     """Loops that the script cannot do without any iteration of."""
+    error_without_preview: str | None = None
 
     def scout(self) -> tuple[Scouting, Plan]:
         self.progress("Running the script to find its steps")
@@ -61,7 +59,8 @@ class Prober:
             scouting = self._scout_once()
             plan = plan_from(scouting, self.whole)
             remedies = (self._began_preview, self._opened_up, self._spared_a_loop, self._missed_training)
-            if not (self.launcher.take_input() or any(remedy(scouting) for remedy in remedies)):
+            again = self.launcher.take_input() or any(remedy(scouting) for remedy in remedies)
+            if not (again or (not plan and self._began_preview(scouting, on_suspicion=True))):
                 break
         if scouting.error and not (plan and is_graph_error(scouting.error)):
             raise self._crash(scouting.error)
@@ -164,14 +163,12 @@ class Prober:
             "What the parent does after they end was not run."
         )
 
-    def _began_preview(self, run: Outcome) -> bool:
-        if self.job.preview or not NO_GPU.search((run.error or "").strip().rpartition("\n  File ")[2]):
+    def _began_preview(self, run: Outcome, on_suspicion: bool = False) -> bool:
+        if self.job.preview or not (previewing.may_have_lacked_a_gpu if on_suspicion else previewing.lacked_a_gpu)(run):
             return False
-        self.job = replace(self.job, preview=True)
-        self.notes.append(
-            "This is a preview. The script asks for a GPU and this machine has none, so it ran on the CPU while "
-            "we tracked what would be on the device. Times are the CPU's, and no GPU gain was measured."
-        )
+        self.progress("It found no GPU, so running it again as a preview")
+        self.job, self.error_without_preview = replace(self.job, preview=True), run.error
+        self.notes.append(previewing.NOTE)
         return True
 
     def _opened_up(self, run: Outcome) -> bool:
@@ -209,6 +206,7 @@ class Prober:
         return re.sub(re.escape(str(self.launcher.scratch)) + r"[/\\]\d+[/\\]fs", "", traceback)
 
     def _crash(self, traceback: str) -> ScriptCrashed:
+        before = self.cleaned(self.error_without_preview or "")
         traceback = self.cleaned(traceback)
         if refused := REFUSED_WRITE.search(traceback):
             return ScriptCrashed(
@@ -218,7 +216,10 @@ class Prober:
             )
         if "\nEOFError" in traceback and not self.launcher.stdin:
             return ScriptCrashed(traceback, "If it asks for input, pipe that in: `advisor check train.py < answers`.")
-        return ScriptCrashed(traceback)
+        hint = previewing.missing_package(traceback)
+        if self.job.preview:
+            hint = hint or previewing.why_it_failed(traceback, before)
+        return ScriptCrashed(traceback, hint) if hint else ScriptCrashed(traceback)
 
 
 def setup_note(scouting: Scouting, survey: Survey, trials: list[Trial], budget: float) -> list[str]:
