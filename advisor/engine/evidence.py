@@ -101,7 +101,9 @@ class Evidence:
 
     @property
     def on_cpu(self) -> bool:
-        return all(model.device == "cpu" for model in self.survey.models) and not self.settings.gpu
+        """False in a preview, whose script is meant for a GPU."""
+        uses_gpu = self.settings.gpu or self.survey.preview
+        return all(model.device == "cpu" for model in self.survey.models) and not uses_gpu
 
     @property
     def framework(self) -> Framework | None:

@@ -13,6 +13,8 @@ from advisor.patching.source import Declined
 
 IGNORE_COMMENT = re.compile(r"#\s*advisor:\s*ignore(?:\[([^\]]*)\])?")
 EXCERPT_MARGIN = 2
+PREVIEWED = ("amp", "host-sync", "pin-memory", "idle-accelerator", "tf32", "cudnn-benchmark")
+"""They lead a preview, where the costs that rank other findings are only the CPU's."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ def diagnose(rules: Sequence[Rule], evidence: Evidence) -> Diagnosis:
             state, reason = "error", f"{type(error).__name__}: {error}"
         outcomes.append(RuleOutcome(rule=each.id, title=each.title, why=each.why, state=state, reason=reason))
     found.sort(key=lambda entry: (-entry[2], -(entry[0].cost.bytes or 0)))
+    if evidence.probed and evidence.survey.preview:
+        found.sort(key=lambda entry: entry[0].rule not in PREVIEWED)
     candidates = [Candidate(f.rule, index, fixes, gain) for index, (f, fixes, gain) in enumerate(found) if fixes]
     return Diagnosis(outcomes, [finding for finding, _, _ in found], candidates)
 

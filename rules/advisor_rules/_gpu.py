@@ -1,5 +1,6 @@
 """What the GPU rules share. Their evidence is a live GPU, a trace of one, or a preview."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 import libcst as cst
@@ -8,7 +9,7 @@ from advisor.engine import Declined, Evidence, Site
 from advisor.model.base import Edit
 from advisor.model.device import Preview, WouldBe
 from advisor.patching import edits
-from advisor.patching.source import Source, method_name
+from advisor.patching.source import Source, method_name, receiver
 
 CONVOLUTIONS = {f"Conv{kind}{rank}d" for kind in ("", "Transpose") for rank in (1, 2, 3)}
 RNNS = {"RNN", "LSTM", "GRU"}
@@ -19,10 +20,22 @@ def preview_of(evidence: Evidence) -> Preview | None:
     return evidence.survey.preview if evidence.probed else None
 
 
+def called(work: WouldBe) -> str:
+    return f"`{work.name}`" + (f" in `{work.inside}`" if work.inside else "")
+
+
+def is_regular(work: WouldBe) -> bool:
+    """A survey's steps include the first of each epoch, where occasional work such as logging falls."""
+    return work.share_of_steps > 0.5 and work.calls_per_step >= 0.5
+
+
 def listed(heading: str, work: Sequence[WouldBe]) -> list[str]:
-    lines = [f"{each.site}: `{each.name}`, {each.calls_per_step:.3g} a step." for each in work[:MOST_LISTED]]
-    rest = [f"And {len(work) - MOST_LISTED} more."] if len(work) > MOST_LISTED else []
-    return [f"Preview, with no GPU time measured. {heading}", *lines, *rest]
+    calls: defaultdict[str, float] = defaultdict(float)
+    for each in work:
+        calls[f"{each.site}: {called(each)}"] += each.calls_per_step
+    lines = [f"{call}, {count:.3g} a step." for call, count in calls.items()]
+    rest = [f"And {len(lines) - MOST_LISTED} more."] if len(lines) > MOST_LISTED else []
+    return [f"Preview, with no GPU time measured. {heading}", *lines[:MOST_LISTED], *rest]
 
 
 def capability(evidence: Evidence) -> tuple[int, int] | None:
@@ -76,7 +89,7 @@ def forward_site(evidence: Evidence) -> Site | None:
 def upload_sites(evidence: Evidence) -> list[Site]:
     """The `.to()` and `.cuda()` calls that move a tensor from the host in a step."""
     if preview := evidence.survey.preview:
-        return [upload.site for upload in preview.uploads if upload.name in ("to", "cuda")]
+        return [upload.site for upload in preview.uploads if upload.name in ("to", "cuda") and not upload.inside]
     moves = [op for op in evidence.survey.operations if op.name in ("to", "cuda") and op.calls_in_steps and op.inputs]
     return [op.site for op in moves if op.output and (op.inputs[0].device, op.output.device) == ("cpu", "cuda")]
 
@@ -88,6 +101,15 @@ def moves_at(evidence: Evidence, sites: Sequence[Site]) -> Iterator[tuple[Source
         call = next((node for node in source.expressions_at(site) if method_name(node) in ("to", "cuda", "cpu")), None)
         if isinstance(call, cst.Call):
             yield source, call
+
+
+def moved_by(source: Source, move: cst.Call) -> cst.BaseExpression | None:
+    """The tensor that a `.to()` or `.cuda()` moves, without a `Variable` around it."""
+    moved = receiver(move)
+    is_variable = isinstance(moved, cst.Call) and source.qualified(moved.func) == "torch.autograd.Variable"
+    if isinstance(moved, cst.Call) and is_variable and len(moved.args) == 1:
+        return moved.args[0].value
+    return moved
 
 
 def assignments_to(evidence: Evidence, *names: str) -> list[tuple[Source, cst.Assign]]:

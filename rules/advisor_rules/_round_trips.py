@@ -54,7 +54,7 @@ def _runs_anywhere(op: Operation) -> bool:
 
 def _download_sites(evidence: Evidence) -> list[Site]:
     if preview := evidence.survey.preview:
-        return [sync.site for sync in preview.syncs if sync.name in ("to", "cpu")]
+        return [sync.site for sync in preview.syncs if sync.name in ("to", "cpu") and not sync.inside]
     moves = [op for op in evidence.survey.operations if op.name in ("to", "cpu") and op.calls_in_steps and op.inputs]
     return [op.site for op in moves if op.output and (op.inputs[0].device, op.output.device) == ("cuda", "cpu")]
 

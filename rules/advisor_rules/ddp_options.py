@@ -34,7 +34,7 @@ def ddp_options(evidence: Evidence) -> Iterator[Problem]:
     site = found[0][0].site(found[0][1]) if found else evidence.step_site
     searches = any(model.ddp and model.ddp[SEARCH] for model in models) and _uses_every_parameter(evidence, models)
     copied = [model for model in models if model.ddp and not model.ddp[VIEWS]]
-    seconds = sum(2 * m.size_bytes / COPY_BYTES_PER_SECOND["cpu" if m.device == "cpu" else "cuda"] for m in copied)
+    seconds = sum(2 * m.size_bytes / COPY_BYTES_PER_SECOND["cpu" if evidence.on_cpu else "cuda"] for m in copied)
     copy_share = min(0.3, seconds / evidence.plan.step_seconds)
     copies = copy_share >= SMALLEST_SHARE and not _replaces_gradients(evidence)
     by_framework = bool(evidence.framework and not found)
@@ -54,7 +54,8 @@ def ddp_options(evidence: Evidence) -> Iterator[Problem]:
             fix=partial(_end_search, evidence) if by_framework else partial(_set_options, found, searches, copies),
             expected_gain=0.05 * searches + copy_share * copies / 2,
         )
-    if evidence.settings.gpu and evidence.settings.backend == "gloo":
+    preview = evidence.survey.preview
+    if (preview.backend if preview else evidence.settings.gpu and evidence.settings.backend) == "gloo":
         advice = 'Pass `backend="nccl"` to `init_process_group` where NCCL is available, which excludes Windows.'
         yield Problem(
             site, "GPUs exchange gradients through the host", ["The backend is `gloo`."], Cost(), advice=advice

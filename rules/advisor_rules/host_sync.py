@@ -7,7 +7,9 @@ import libcst as cst
 
 from advisor.engine import Cost, Declined, Evidence, Fix, Problem, Site, rule
 from advisor.model.base import Edit
+from advisor.model.device import Preview
 from advisor.model.recording import Operation
+from advisor_rules import _gpu
 from advisor_rules._element_loops import vectorise
 from advisor_rules._line_costs import SMALLEST_SHARE, epoch_share_between_steps, matters, step_share
 from advisor_rules._recorded_calls import RecordedCalls
@@ -137,9 +139,7 @@ def _describe(evidence: Evidence, loop: ElementLoop) -> str:
 def _waits(evidence: Evidence) -> tuple[list[Site | None], list[str], float | None]:
     """The lines that wait for a GPU, a sentence for each, and the share of a step that the GPU then idles."""
     if evidence.probed and (preview := evidence.survey.preview):
-        syncs = [sync for sync in preview.syncs if sync.calls_per_step >= 0.5]
-        facts = [f"On a GPU, `{s.name}` at {s.site} would wait {s.calls_per_step:.3g} times a step." for s in syncs]
-        return [sync.site for sync in syncs], facts, None
+        return *_would_wait(preview), None
     if evidence.probed and not (evidence.settings.gpu and evidence.profile.trace and evidence.trace.gpu):
         return [], [], None
     reads = [call for call in evidence.gpu_profile.blocking_calls if call.kind != "upload" and not call.in_optimizer]
@@ -155,6 +155,17 @@ def _waits(evidence: Evidence) -> tuple[list[Site | None], list[str], float | No
         for call in reads[:8]
     ]
     return [call.site for call in reads], facts, share
+
+
+def _would_wait(preview: Preview) -> tuple[list[Site | None], list[str]]:
+    syncs = list(filter(_gpu.is_regular, preview.syncs))
+    between = preview.syncs_between_steps
+    facts = _gpu.listed("These would wait for the GPU:", syncs) if syncs else []
+    facts += [
+        f"{sync.site}: {_gpu.called(sync)} would wait for a GPU in a long loop between steps."
+        for sync in between[: _gpu.MOST_LISTED]
+    ]
+    return [sync.site for sync in (*syncs, *between)], facts
 
 
 def _fix(evidence: Evidence, loops: list[ElementLoop], waits: list[Site]) -> Fix:

@@ -32,7 +32,7 @@ def idle_accelerator(evidence: Evidence) -> Iterator[Problem]:
     **Refused** where the script has no one place that names its device, and for a round trip through NumPy or a
     variable. A tensor that is drawn from the script's own generator is left alone.
     """
-    if evidence.settings.gpu_available and evidence.on_cpu and not evidence.survey.preview:
+    if evidence.settings.gpu_available and evidence.on_cpu:
         yield _unused_gpu(evidence)
         return
     gpu = None if evidence.survey.preview else evidence.gpu_profile
@@ -113,7 +113,7 @@ def _prefer_cuda(evidence: Evidence) -> Fix:
 
 def _built_then_uploaded(evidence: Evidence) -> Iterator[Move]:
     for source, call in _gpu.moves_at(evidence, _gpu.upload_sites(evidence)):
-        if not isinstance(factory := receiver(call), cst.Call):
+        if not isinstance(factory := _gpu.moved_by(source, call), cst.Call):
             continue
         # With `requires_grad`, the leaf that gets the gradient would move as well.
         special = any(argument(factory, name) for name in ("generator", "device", "out", "pin_memory", "requires_grad"))
@@ -147,8 +147,8 @@ def _names_a_device(source: Source, node: cst.BaseExpression) -> bool:
 def _make_on_device(uploads: list[Move]) -> Fix:
     changes, draws = [], False
     for source, call in uploads:
-        factory = cst.ensure_type(receiver(call), cst.Call)
+        factory = cst.ensure_type(_gpu.moved_by(source, call), cst.Call)
         changes += edits.set_keyword(source, factory, "device", _device_of(source, call) or "")
-        changes += edits.splice(source, source.span(factory)[1], source.span(call)[1], "")
+        changes += edits.splice(source, source.span(receiver(call) or factory)[1], source.span(call)[1], "")
         draws |= source.qualified(factory.func) in RANDOM
     return Fix(title="Make the tensors on the device", effect="random-stream" if draws else "exact", edits=changes)

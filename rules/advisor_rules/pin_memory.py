@@ -8,11 +8,13 @@ from advisor.model.base import Edit
 from advisor.model.recording import Loader
 from advisor.patching import edits
 from advisor.patching.origins import Change
-from advisor.patching.source import argument, method_name, receiver
+from advisor.patching.source import argument, method_name
 from advisor_rules import _frameworks, _gpu
 
 SMALLEST_SHARE = 0.01
 PIN_MEMORY_POSITION = 7
+ADVICE = "Pin batches with the loader's `pin_memory`, and upload with `non_blocking=True`."
+WITHOUT_A_LOADER = "Make these values on the device or keep them there. Pin the rest, and pass `non_blocking=True`."
 
 
 @rule("pin-memory", "Batches are uploaded from pageable memory")
@@ -27,10 +29,12 @@ def pin_memory(evidence: Evidence) -> Iterator[Problem]:
     """
     loaders = _unpinned_loaders(evidence) if evidence.probed else []
     if preview := _gpu.preview_of(evidence):
-        if not preview.uploads or not loaders:
+        pageable = [upload for upload in preview.uploads if _gpu.is_regular(upload) and not upload.pinned]
+        if not pageable:
             return
-        site: Site | None = preview.uploads[0].site
-        seen, cost = _gpu.listed("These would upload and wait:", preview.uploads), Cost()
+        loaders = [] if preview.loads_on_device else loaders  # pinning such a batch raises
+        site: Site | None = pageable[0].site
+        seen, cost = _gpu.listed("These would upload and wait:", pageable), Cost()
     else:
         gpu = evidence.gpu_profile
         if gpu.pageable_upload_ms is None:
@@ -50,7 +54,7 @@ def pin_memory(evidence: Evidence) -> Iterator[Problem]:
         evidence=seen,
         cost=cost,
         fix=partial(_pin, evidence, loaders),
-        advice=None if loaders else "Pin batches with the loader's `pin_memory`, and upload with `non_blocking=True`.",
+        advice=None if loaders else WITHOUT_A_LOADER if preview else ADVICE,
     )
 
 
@@ -110,6 +114,10 @@ def _without_waiting(evidence: Evidence, loader: Loader) -> list[Edit]:
             call = cst.ensure_type(calls[0], cst.Call)
             is_plain = len(call.args) <= 1 and not any(arg.star for arg in call.args)
             # What a call makes on the spot is not pinned.
-            if is_plain and not argument(call, "non_blocking") and not source.find(cst.Call, receiver(call)):
+            if (
+                is_plain
+                and not argument(call, "non_blocking")
+                and not source.find(cst.Call, _gpu.moved_by(source, call))
+            ):
                 changes += edits.set_keyword(source, call, "non_blocking", "True")
     return changes

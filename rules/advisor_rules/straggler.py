@@ -19,6 +19,8 @@ def straggler(evidence: Evidence) -> Iterator[Problem]:
     """
     if evidence.probed and evidence.job.ranks == 1:
         raise NotApplicable("the script runs as one process")
+    if evidence.probed and evidence.survey.preview:
+        raise NotMeasured("the ranks of a preview share this machine's cores in place of GPUs")
     trace = evidence.trace
     if not trace.ranks:
         if (trace.world_size or 1) > 1 or trace.communication:

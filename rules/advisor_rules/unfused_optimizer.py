@@ -28,7 +28,7 @@ def unfused_optimizer(evidence: Evidence) -> Iterator[Problem]:
     stepped = [optimizer for optimizer in evidence.survey.optimizers if optimizer.steps and optimizer.stack]
     if not stepped:
         raise NotApplicable("no optimizer of the script's own was stepped")
-    slow = [optimizer for optimizer in stepped if _better_form(optimizer)]
+    slow = [optimizer for optimizer in stepped if _better_form(evidence, optimizer)]
     share = evidence.phase_share("update")
     if slow and matters(evidence, share, SMALLEST_SHARE):
         yield Problem(
@@ -37,7 +37,7 @@ def unfused_optimizer(evidence: Evidence) -> Iterator[Problem]:
             evidence=[f"The update takes {share:.0%} of a step, for {sum(each.tensors for each in slow)} tensors."],
             cost=evidence.cost(share),
             fix=partial(_fuse, evidence, slow),
-            expected_gain=share * (0.7 if _better_form(slow[0]) == "fused" else 0.2),
+            expected_gain=share * (0.7 if _better_form(evidence, slow[0]) == "fused" else 0.2),
         )
 
 
@@ -45,12 +45,12 @@ def _name(optimizer: Optimizer) -> str:
     return optimizer.type.rpartition(".")[2]
 
 
-def _better_form(optimizer: Optimizer) -> str | None:
+def _better_form(evidence: Evidence, optimizer: Optimizer) -> str | None:
     if optimizer.fused or not optimizer.dense_floats or not optimizer.type.startswith("torch.optim."):
         return None
     if "fused" in optimizer.accepts and _name(optimizer) in FUSED_ON_EVERY_DEVICE:
         return "fused"
-    by_default = optimizer.device != "cpu"
+    by_default = optimizer.device != "cpu" or evidence.survey.preview
     return "foreach" if "foreach" in optimizer.accepts and not (optimizer.foreach or by_default) else None
 
 
@@ -62,7 +62,7 @@ def _fuse(evidence: Evidence, optimizers: list[Optimizer]) -> Fix:
         return _fuse_in_trainer(evidence)
     change, forms = Change(), set()
     for optimizer in {(each.stack[0], each.supply): each for each in optimizers}.values():
-        source, form = evidence.source(optimizer.stack[0]), _better_form(optimizer) or ""
+        source, form = evidence.source(optimizer.stack[0]), _better_form(evidence, optimizer) or ""
         call, is_configured = source.call_at(optimizer.stack[0]), _has_a_target(evidence, optimizer)
         if form == "fused" and _clips_in_mixed_precision(evidence):
             raise Declined("under mixed precision, Lightning refuses to clip the gradients of a fused optimizer")
