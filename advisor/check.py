@@ -88,6 +88,7 @@ def run_check(
         optional=optional,
         crash=crash,
         interrupted=interrupted,
+        preview=prober.job.preview,
         notes=[*prober.notes, *setup_note(evidence.live.scouting, survey, trials, budget)],
         trace_file=folders.TRACE_FILE if evidence.profile.trace else None,
         source_digests=project.digests(),

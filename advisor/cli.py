@@ -115,10 +115,17 @@ def apply(
     change = patching.apply(report, folder, _names(add), _names(drop), dry_run)
     if not change.rules:
         offers = "".join(f" `--with {fix.rule}` adds an opt-in fix." for fix in report.optional)
+        if report.preview and report.trials:
+            rules = ", ".join(dict.fromkeys(trial.rule for trial in report.trials))
+            offers = f" A preview proves no fix. `--with RULE` writes an untried one: {rules}."
         print(f"Nothing to apply.{offers}")
         return
     print(change.diff)
-    if not change.measured:
+    if report.preview:
+        print(
+            "A preview neither times a fix nor checks that training is unchanged. `advisor check` on a GPU does both."
+        )
+    elif not change.measured:
         print("This combination of fixes was not measured. Run `advisor check` again to measure it.")
     if change.files:
         undo_hint = "" if dry_run else f" `advisor apply --undo {shlex.quote(str(folder))}` takes it out."

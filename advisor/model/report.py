@@ -187,6 +187,8 @@ class Report(Record):
     crash: str | None = None
     """The traceback of an original that crashes for a reason which a finding explains."""
     interrupted: bool = False
+    preview: bool = False
+    """The script asks for a GPU and ran on the CPU, so no fix was tried."""
     notes: list[str] = []
     trace_file: str | None = None
     """The Chrome trace, relative to the report's folder."""

@@ -75,6 +75,9 @@ def _next(report: Report, folder: str) -> Iterator[Text]:
         yield Text("Apply:    ") + _command(verdict.apply_command(folder))
         if patch.command:
             yield Text("Then run: ") + _command(shlex.join(patch.command))
+    if rules := verdict.untried_rules(report):
+        yield Text("Untried:  ") + _text(", ".join(rules))
+        yield Text("See one:  ") + _command(f"{verdict.apply_command(folder, rules[0])} --dry-run")
 
 
 def _text(text: str, style: str = "", limit: int = MAX_CHARACTERS) -> Text:

@@ -43,6 +43,9 @@ def headline(report: Report) -> Headline:
     found = counted(len(report.findings), "finding") if report.findings else "No findings"
     if report.kind == "trace":
         return _trace(report.summary.gpu_busy_share, found)
+    if report.preview:
+        detail = "The script ran on the CPU in place of a GPU. No GPU gain was measured, so no patch is recommended."
+        return Headline(f"Preview: {found.lower()}", detail, "neutral")
     if report.optional:
         fixes = counted(len(report.optional), "opt-in fix")
         return Headline(f"{found}, {fixes}", "Nothing is recommended by default: the choice is yours.", "warning")
@@ -92,6 +95,7 @@ def original_figures(report: Report) -> list[Figure]:
         return []
     summary = report.summary
     steps = f"over {counted(summary.steps, 'step')}" if summary.steps else ""
+    steps += " on the CPU" * report.preview
     figures = [
         Figure("Step time", formats.milliseconds(summary.step_ms), steps),
         Figure("Waiting for data", formats.percent(summary.loader_wait_share)),
@@ -135,6 +139,11 @@ def _leak_figures(trends: list[MemoryTrend]) -> list[Figure]:
     if leak.steps_until_full is not None:
         figures.append(Figure("Unfixed, memory lasts", counted(leak.steps_until_full, "step"), "projected"))
     return figures
+
+
+def untried_rules(report: Report) -> list[str]:
+    """A preview's patches, which `apply` writes only when they are named."""
+    return list(dict.fromkeys(trial.rule for trial in report.trials)) if report.preview else []
 
 
 def apply_command(folder: str, opt_in_rule: str | None = None) -> str:

@@ -70,6 +70,8 @@ def cases(report: Report) -> list[Case]:
 
 def period(report: Report) -> str:
     """What times are counted over."""
+    if report.preview:
+        return "a step on the CPU"
     return "the trace" if report.kind == "trace" and report.summary.steps is None else "a step"
 
 
