@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from advisor.launch.launcher import PRELOADABLE, Launcher
 from advisor.model.base import Site
@@ -342,3 +343,45 @@ def test_trackers_that_cannot_be_switched_off_are_left_out(lab):
         assert not accelerator.trackers
     """
     assert lab.probe(script, parts_py=SLOW_DATA).evidence.survey.ended == "completed"
+
+
+DEMANDS_LIGHTNING = """
+    import lightning, torch
+    from parts import Net, Slow
+
+    class Model(Net, lightning.LightningModule):
+        def training_step(self, batch, index):
+            return self(**batch)["loss"] * batch["x"].max().item()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    trainer = lightning.Trainer({options}, max_epochs=2, logger=False)
+    trainer.fit(Model(), torch.utils.data.DataLoader(Slow(12)))
+"""
+DEMANDS_TRAINER = """
+    import transformers
+    from parts import Net, Slow
+
+    class Model(Net):
+        def forward(self, x, labels):
+            return super().forward(x * x.max().item(), labels)
+
+    arguments = transformers.TrainingArguments("out", {options}, per_device_train_batch_size=1, num_train_epochs=2)
+    transformers.Trainer(Model(), arguments, train_dataset=Slow(12)).train()
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a preview needs a machine without a GPU")
+@pytest.mark.parametrize(
+    ("script", "options", "found"),
+    [
+        (DEMANDS_LIGHTNING, 'accelerator="gpu", devices=[0], precision="16-mixed"', {"pin-memory"}),
+        (DEMANDS_TRAINER, "bf16=True, tf32=True", set()),
+    ],
+    ids=["lightning", "trainer"],
+)
+def test_a_trainer_that_demands_a_gpu_is_previewed(lab, script, options, found):
+    probe = lab.probe(script.format(options=options), parts_py=SLOW_DATA)
+    assert [(sync.site.line, sync.name) for sync in probe.evidence.survey.preview.syncs] == [(6, "item")]
+    assert {rule for rule in ("amp", "tf32", "pin-memory") if probe.findings(rule)} == found
