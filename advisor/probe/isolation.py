@@ -1,5 +1,7 @@
 """Puts a run behind one of the three tiers, with the patched sources in place."""
 
+import contextlib
+import getpass
 import os
 import shutil
 import sys
@@ -29,9 +31,16 @@ def enter(spec: Spec) -> None:
     for path, patched in spec.files.items():
         shutil.copyfile(patched, path if spec.tier == "overlay" else mirror.for_writing(path, keep=False))
     os.environ["TMPDIR"] = os.path.join(spec.folder, "tmp")
+    _share_compiled_code(spec)
+    os.chdir(visible_path(spec, spec.cwd))  # the old working folder lies under the mounts
+
+
+def _share_compiled_code(spec: Spec) -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = spec.compiled
     os.environ["TRITON_CACHE_DIR"] = os.path.join(spec.compiled, "triton")
-    os.chdir(visible_path(spec, spec.cwd))  # the old working folder lies under the mounts
+    # torch keeps its precompiled C++ header here whatever those say. A user without a name builds it in each run.
+    with contextlib.suppress(KeyError, OSError):
+        os.symlink(spec.compiled, os.path.join(os.environ["TMPDIR"], f"torchinductor_{getpass.getuser()}"))
 
 
 def guard(spec: Spec) -> None:

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from . import machine
+from .imports import when_imported
 from .sites import Sites
 
 MOST_UNTIMED_CALLS = 300
@@ -41,6 +42,7 @@ class Lines:
         self._since = 0.0
         self._library_calls = 0
         self._resumption: Any = None
+        when_imported("torch._dynamo.callback", _sit_out_compiling)
 
     def start(self) -> None:
         self._cancel_resumption()
@@ -153,3 +155,15 @@ class Lines:
         for file, line in sorted(self.ran):
             files[file].append(line)
         return files
+
+
+def _sit_out_compiling(callbacks: Any) -> None:
+    """torch's compiler is written in Python, and tracing would double its time."""
+    tracers: list[Any] = []
+
+    def pause(*_: Any) -> None:
+        tracers.append(sys.gettrace())
+        sys.settrace(None)
+
+    callbacks.on_compile_start(pause)
+    callbacks.on_compile_end(lambda *_: sys.settrace(tracers.pop()) if tracers else None)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -40,7 +40,9 @@ class Ladder:
         waiting = [attempt for attempt in attempts if attempt not in self.rungs]
         for index, attempt in enumerate(waiting):
             with self.budget.spent_on(attempt):
-                self._try_rung(attempt, candidates_left=len(waiting) - index)
+                if self.fits_on_top(attempt):
+                    with self._sparing_the_confirmation(attempt):
+                        self._try_rung(attempt, candidates_left=len(waiting) - index)
         with contextlib.suppress(Declined, SideFailed, OutOfTime, RunFailed):
             self._try_small_gains_together(attempts)
 
@@ -68,9 +70,18 @@ class Ladder:
         pairs = CONFIRMATION_PAIRS + 2 * unraced - (CONFIRMATION_PAIRS * pair > 0.5 * self.budget.seconds)
         return self.budget.left - pairs * pair - self.reserved
 
+    @contextlib.contextmanager
+    def _sparing_the_confirmation(self, attempt: Attempt) -> Iterator[None]:
+        """A trial that takes far longer than planned is given up, or the fixes kept so far would go unconfirmed."""
+        if self.rungs:
+            pair = self.bench.pair_seconds([], [*self.kept, attempt.fix])
+            self.bench.launcher.deadline = self.budget.deadline - (CONFIRMATION_PAIRS - 1) * pair
+        try:
+            yield
+        finally:
+            self.bench.launcher.deadline = self.budget.deadline
+
     def _try_rung(self, attempt: Attempt, candidates_left: int) -> None:
-        if not self.fits_on_top(attempt):
-            return
         kept, spare = self.kept, self._spare_seconds([attempt.fix])
         pair = self.bench.pair_seconds(kept, [*kept, attempt.fix], for_claim=False)
         gate = self.bench.gate_seconds(kept, attempt.fix)

@@ -12,7 +12,7 @@ from advisor.patching.source import Statement
 from advisor_rules import _gpu
 from advisor_rules._models import home_of
 
-COMPILE_SECONDS, CACHED_SECONDS = 30, 3
+COMPILE_SECONDS, CACHED_SECONDS = 30, 4
 """Usual times to compile a small model, and to load it again. They only plan the trial, which measures them."""
 OLDEST_GPU = (7, 0)
 SMALLEST_SHARE = 0.25
