@@ -86,8 +86,8 @@ class Prober:
                     raise
                 continue
             lost_gpu = scouting.peak_device_bytes is not None and not (survey.settings and survey.settings.gpu)
-            if lost_gpu and self._stopped_forking():  # a preloaded package started CUDA, which no fork survives
-                continue
+            if lost_gpu and not survey.error and self._stopped_forking():
+                continue  # a preloaded package may have started CUDA, which no fork survives
             if not survey.error or (scouting.error and is_graph_error(survey.error)):
                 self.notes += [f"The probe missed some evidence, by a fault of its own: {f}" for f in survey.faults]
                 return survey, plan

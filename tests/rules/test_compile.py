@@ -2,6 +2,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 
 from advisor.engine import Evidence
 from advisor.model.trace import GpuProfile, IdleTime, TraceProfile
@@ -74,3 +75,13 @@ def test_the_compiled_script_passes_the_gate_and_its_first_start_is_the_one_repo
     result = bench.check([], fix)
     assert result.passed, result.checks
     assert libraries and sorted(lab.launcher.compiled.rglob("*.so")) == libraries
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")
+def test_a_script_that_compiles_is_watched_uncompiled_and_timed_compiled(lab):
+    probe = lab.probe(SCRIPT.replace("train(model)", 'train(torch.compile(model, backend="aot_eager"))'))
+    survey = probe.evidence.survey
+    assert probe.evidence.plan.compiles and not survey.faults
+    (tanh,) = (operation for operation in survey.operations if operation.name == "tanh")
+    assert tanh.calls_in_steps and tanh.site.line not in {line.line for line in survey.lines}
+    assert not probe.findings("compile")

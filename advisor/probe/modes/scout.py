@@ -259,7 +259,8 @@ class Scout(Observer):
 
 
 def _compiles() -> bool:
-    return "torch._inductor.codecache" in sys.modules
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
 
 
 def _starts_slowly() -> bool:
