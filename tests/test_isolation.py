@@ -141,15 +141,15 @@ def test_the_script_works_and_no_real_file_changes(places, tier, user):
 @pytest.mark.parametrize("tier", ["overlay", "landlock", "mirror"])
 def test_runs_share_one_cache_of_compiled_code_which_is_not_the_users(tmp_path, tier, monkeypatch):
     script = """
-        import os, subprocess
-        for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-            os.makedirs(os.environ[name], exist_ok=True)
-            subprocess.run(f"echo native >> ${name}/kernels", shell=True, check=True)
-            with open(os.path.join(os.environ[name], "kernels"), "a") as file:
+        import getpass, os, subprocess, tempfile
+        for folder in (f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}", os.environ["TRITON_CACHE_DIR"]):
+            os.makedirs(folder, exist_ok=True)
+            subprocess.run(f"echo native >> {folder}/kernels", shell=True, check=True)
+            with open(os.path.join(folder, "kernels"), "a") as file:
                 file.write("python ")
             print(open(file.name).read())
     """
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "own"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "own"))
     job = Job("train.py", (), write(tmp_path, script), tmp_path)
     settings = {"whole": [], "seconds": 10, "in_lockstep": False, "preloadable": []}
     with Launcher(tier, 60) as launcher:

@@ -36,10 +36,10 @@ def enter(spec: Spec) -> None:
 
 
 def _share_compiled_code(spec: Spec) -> None:
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = spec.compiled
-    os.environ["TRITON_CACHE_DIR"] = os.path.join(spec.compiled, "triton")
-    # torch keeps its precompiled C++ header here whatever those say. A user without a name builds it in each run.
-    with contextlib.suppress(KeyError, OSError):
+    """torch's cache lies in the temporary folder, which is new in each run, unless a variable moves it."""
+    for name in os.environ.keys() & {"TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"}:
+        os.environ[name] = os.path.join(spec.compiled, name.lower())
+    with contextlib.suppress(KeyError, OSError):  # a user without a name compiles in each run
         os.symlink(spec.compiled, os.path.join(os.environ["TMPDIR"], f"torchinductor_{getpass.getuser()}"))
 
 

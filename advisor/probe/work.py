@@ -43,6 +43,8 @@ class Work:
     def _is_ours(self) -> bool:
         if self.torch.compiler.is_compiling() or self._owner != (os.getpid(), threading.get_ident()):
             return False
+        if self.torch._guards.CompileContext.try_get():  # older versions say no above while they trace a backward pass
+            return False
         cuda = machine.cuda_in_use()  # to read a tensor would spoil a CUDA graph's capture
         return not (cuda and cuda.is_current_stream_capturing())
 
