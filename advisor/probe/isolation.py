@@ -7,6 +7,7 @@ import shutil
 import sys
 
 from . import landlock, overlay
+from .imports import when_imported
 from .mirror import Mirror
 from .redirect import redirect_file_calls
 from .spec import Spec
@@ -39,8 +40,15 @@ def _share_compiled_code(spec: Spec) -> None:
     """torch's cache lies in the temporary folder, which is new in each run, unless a variable moves it."""
     for name in os.environ.keys() & {"TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"}:
         os.environ[name] = os.path.join(spec.compiled, name.lower())
+    when_imported("torch._dynamo", lambda _: _pin_cache(spec))
     with contextlib.suppress(KeyError, OSError):  # a user without a name compiles in each run
         os.symlink(spec.compiled, os.path.join(os.environ["TMPDIR"], f"torchinductor_{getpass.getuser()}"))
+
+
+def _pin_cache(spec: Spec) -> None:
+    """torch sets this variable itself, to the link. Older versions find their code again only under the same path."""
+    if os.path.realpath(os.environ.get("TORCHINDUCTOR_CACHE_DIR", spec.compiled)) == spec.compiled:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = spec.compiled
 
 
 def guard(spec: Spec) -> None:
