@@ -54,7 +54,8 @@ INTROSPECTION = """
 
 
 @pytest.mark.parametrize("command", [["train.py"], ["-m", "train"]], ids=" ".join)
-def test_a_script_sees_the_same_under_python_and_under_the_probe(tmp_path, command):
+def test_a_script_sees_the_same_under_python_and_under_the_probe(tmp_path, command, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # torch sets it in this process, and a run's differs
     folder = write(tmp_path / "é dir", INTROSPECTION, advisor_py="OWNER = 'user'", helper_py="").resolve()
     arguments = ("--flag", "a b")
     plain = subprocess.run([sys.executable, *command, *arguments], cwd=folder, env=os.environ, capture_output=True)
