@@ -79,7 +79,8 @@ def accuracy(scores, wanted):
 )
 
 
-def test_loops_of_every_spelling_keep_their_values_and_types(lab):
+def test_loops_of_every_spelling_keep_their_values_and_types(lab, monkeypatch):
+    monkeypatch.setattr("advisor_rules.host_sync._is_costly", lambda *_: True)  # or the clock decides on the cheapest
     probe = lab.probe(SPELLINGS)
     assert probe.fix("host-sync").caveat is None
     patched = probe.proven("host-sync")
