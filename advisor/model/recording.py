@@ -34,6 +34,9 @@ class Fetch(Record):
     layout: Literal["tensor", "list", "dict"] | None = None
     """How a batch holds its tensors, if it holds nothing else."""
 
+    def batch_seconds(self, size: int | None) -> float:
+        return (self.seconds + (self.collate_seconds or 0)) * (size or 1)
+
 
 class Dataset(Record):
     """Parts are named by the expression that reaches them, such as `.transform.rng`, or `:name` for a global."""

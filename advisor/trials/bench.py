@@ -118,8 +118,7 @@ class Bench:
         fetch = loader.dataset.fetch if loader.dataset else None
         if self.on_gpu or self._wait_share > 0.1 or not fetch:
             return True
-        batch_seconds = (fetch.seconds + (fetch.collate_seconds or 0)) * (loader.batch_size or 1)
-        return batch_seconds > 0.05 * max(1, loader.workers) * self.probed.plan.step_seconds
+        return fetch.batch_seconds(loader.batch_size) > 0.05 * max(1, loader.workers) * self.probed.plan.step_seconds
 
     def _pace(self, fixes: Sequence[Fix]) -> float:
         """The expected time over the original's, for sizing a run."""

@@ -28,10 +28,6 @@ def built_by_the_same_call(evidence: Evidence, loader: Loader) -> list[Loader]:
     return [other for other in evidence.survey.loaders if other.stack[:1] == loader.stack[:1]]
 
 
-def batch_seconds(loader: Loader, fetch: Fetch) -> float:
-    return (fetch.seconds + (fetch.collate_seconds or 0)) * (loader.batch_size or 1)
-
-
 def waits_on_io(fetch: Fetch) -> bool:
     return fetch.seconds > 2e-4 and fetch.cpu_seconds < 0.5 * fetch.seconds
 

@@ -5,7 +5,7 @@ from functools import partial
 from advisor.engine import Cost, Declined, Evidence, Fix, NotMeasured, Problem, rule
 from advisor.model.recording import Loader
 from advisor_rules import _workers
-from advisor_rules._datasets import batch_seconds, breakdown, wait_share, waits_on_io
+from advisor_rules._datasets import breakdown, wait_share, waits_on_io
 from advisor_rules._threads import MACHINE_SPECIFIC, set_threads
 
 SMALLEST_SHARE = 0.08
@@ -66,7 +66,7 @@ def _crowds_the_model(evidence: Evidence, loader: Loader) -> bool:
     fetch = loader.dataset.fetch if loader.dataset else None
     if not (fetch and loader.in_step and loader.stack and evidence.on_cpu):
         return False
-    cheap = batch_seconds(loader, fetch) < 0.1 * evidence.plan.step_seconds
+    cheap = fetch.batch_seconds(loader.batch_size) < 0.1 * evidence.plan.step_seconds
     return cheap and loader.workers > (evidence.environment.cores or 1)
 
 
@@ -146,7 +146,7 @@ def _knobs(evidence: Evidence, loader: Loader) -> list[tuple[int, int | None, in
     """Workers, torch's threads and prefetch factor to try, likeliest first."""
     loop = evidence.plan.loops.get(loader.loop or "", evidence.plan.loops[evidence.plan.step])
     fetch, cores = loader.dataset.fetch if loader.dataset else None, evidence.environment.cores or 1
-    making = batch_seconds(loader, fetch) if fetch else loop.data_seconds * max(1, loader.workers)
+    making = fetch.batch_seconds(loader.batch_size) if fetch else loop.data_seconds * max(1, loader.workers)
     # The quickest step, because a busy machine makes the model look slow, and the workers needed few.
     quickest = min(step.seconds - step.phases["data"] for step in evidence.plan.steady) if loader.in_step else math.inf
     needed = min(math.ceil(making / max(min(quickest, loop.seconds - loop.data_seconds), 1e-3)), loop.length or 64)

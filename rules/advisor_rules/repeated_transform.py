@@ -12,7 +12,6 @@ from advisor.patching.origins import Change
 from advisor.patching.source import argument
 from advisor_rules import _cache_code, _workers
 from advisor_rules._datasets import (
-    batch_seconds,
     breakdown,
     built_by_the_same_call,
     change_after_setup,
@@ -62,7 +61,7 @@ def _avoidable_share(evidence: Evidence, loader: Loader) -> float:
         return 0.0
     if not _is_tensors(loader) and not _is_revisited(evidence, loader, fetch):
         return 0.0
-    whole = batch_seconds(loader, fetch)
+    whole = fetch.batch_seconds(loader.batch_size)
     constant = (
         whole if fetch.deterministic else sum(stage.seconds for stage in _prefix(fetch)) * (loader.batch_size or 1)
     )
