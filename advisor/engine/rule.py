@@ -39,6 +39,8 @@ class Fix:
     """Why this machine cannot try it. It is then shown, and not recommended."""
     compile_seconds: float = 0
     """What it is expected to add to the first start alone, which fills torch's cache of compiled code."""
+    precautions: list[Edit] = field(default_factory=list)
+    """Those of `edits` with lines meant for other runs, such as a guard's fallback. Every other new line must run."""
 
 
 @dataclass(frozen=True)
