@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,8 +13,7 @@ from advisor.engine.discovery import choose
 from advisor.engine.evidence import Evidence, Probed
 from advisor.engine.outcomes import diagnose
 from advisor.features.profile import profile_of, summary_of
-from advisor.launch.launcher import Launcher
-from advisor.launch.leader import Leader
+from advisor.launch.leader import launcher_for
 from advisor.launch.nodes import Followers
 from advisor.model.job import Job, Tier
 from advisor.model.report import Report, Summary
@@ -45,8 +43,7 @@ def run_check(
     folders.refuse_unusable(out)
     if followers:
         job = replace(job, ranks=job.ranks * followers.nodes.count)
-    new_launcher = partial(Leader, followers) if followers else Launcher
-    with new_launcher(isolation, timeout, stdin=stdin, progress=progress) as launcher:
+    with launcher_for(followers, isolation, timeout, stdin=stdin, progress=progress) as launcher:
         prober, trace_file = Prober(launcher, job, progress), launcher.scratch / folders.TRACE_FILE
         evidence, summary = gather_evidence(prober, trace_file)
         survey, project = evidence.survey, evidence.project

@@ -6,6 +6,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable, Set
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,8 +15,11 @@ import typer
 from advisor import cli_options as options
 
 if TYPE_CHECKING:
+    from advisor.model.job import Job, Nodes
     from advisor.model.report import Report
     from advisor.settings import Settings
+
+VERDICT_STATUSES = {"same": 0, "different": 3, "unproved": 4}
 
 app = typer.Typer(
     help="Finds what slows a PyTorch script, patches it, and proves the patch.",
@@ -29,7 +33,7 @@ app = typer.Typer(
 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def check(
-    command: Annotated[list[str], typer.Argument(metavar="(SCRIPT | -m MODULE) [ARGUMENTS]...", show_default=False)],
+    command: options.Command,
     out: options.Out = None,
     budget: options.Budget = None,
     timeout: options.Timeout = None,
@@ -54,13 +58,8 @@ def check(
     """
     from advisor.check import run_check
     from advisor.guarding import guarded_rules
-    from advisor.jobs import job_for, nodes_for
-    from advisor.launch.follower import follow
-    from advisor.launch.nodes import Joined, meet
+    from advisor.jobs import nodes_for
 
-    is_module = command[0] == "-m"
-    if command[is_module:][:1] == [] or command[is_module].startswith("-"):
-        raise typer.BadParameter(f"expected a script or `-m MODULE`, and got `{command[-1 if is_module else 0]}`")
     settings = _settings(
         budget=budget,
         timeout=timeout,
@@ -70,28 +69,59 @@ def check(
         fail_on=fail_on,
         nproc_per_node=nproc_per_node,
     )
-    guarded, progress = guarded_rules(settings.fail_on), _progress()
-    job = job_for(command[is_module], command[is_module + 1 :], is_module, settings.nproc_per_node)
+    guarded, job = guarded_rules(settings.fail_on), _job(command, settings)
     nodes = nodes_for(nnodes, node_rank, master_addr, master_port, rdzv_endpoint, rdzv_id)
-    others = meet(nodes, job, settings.isolation, settings.timeout, progress) if nodes else None
-    if isinstance(others, Joined):
-        follow(others, job, settings.isolation, settings.timeout, _piped_input(), progress)
-        print("Node 0 has the report.")
-        return
-    with others or contextlib.nullcontext():
-        report, folder = run_check(
-            job,
-            out=out,
-            budget=settings.budget,
-            timeout=settings.timeout,
-            select=settings.select,
-            ignore=settings.ignore,
-            isolation=settings.isolation,
-            progress=progress,
-            stdin=_piped_input(),
-            followers=others,
-        )
-    _show(report, folder, guarded)
+    work = partial(run_check, job, out=out, select=settings.select, ignore=settings.ignore)
+    _show(*_on_nodes(work, job, nodes, settings), guarded)
+
+
+@app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+def verify(
+    command: options.Command,
+    patch: Annotated[Path | None, typer.Option(metavar="FILE", help="A unified diff against your files.")] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="REVISION", help="Compare your files with this git revision.")
+    ] = None,
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="CLASS", help="Also accept random-stream or precision.")
+    ] = None,
+    no_timing: Annotated[bool, typer.Option("--no-timing", help="Do not measure speed and memory.")] = False,
+    as_json: options.Json = False,
+    out: options.Out = None,
+    budget: options.Budget = None,
+    timeout: options.Timeout = None,
+    isolation: options.Tier = None,
+    nproc_per_node: options.Ranks = None,
+    nnodes: options.NodeCount = 1,
+    node_rank: options.NodeRank = None,
+    master_addr: options.MasterAddress = None,
+    master_port: options.MasterPort = 29500,
+    rdzv_endpoint: options.Endpoint = None,
+    rdzv_id: options.JobId = "",
+    rdzv_backend: options.Backend = "",
+    standalone: options.Standalone = False,
+) -> None:
+    """Prove that a change, by anyone, keeps the result of the whole job.
+
+    It exits with 0 for `same`, 3 for `different` and 4 for `unproved`. None of your files is changed.
+    """
+    import json
+
+    from advisor.jobs import nodes_for
+    from advisor.rendering import print_report
+    from advisor.verifying import Request, run_verify
+
+    settings = _settings(budget=budget, timeout=timeout, isolation=isolation, nproc_per_node=nproc_per_node)
+    job = _job(command, settings)
+    nodes = nodes_for(nnodes, node_rank, master_addr, master_port, rdzv_endpoint, rdzv_id)
+    work = partial(run_verify, job, Request(patch, against, _names(allow), not no_timing), out=out)
+    report, folder = _on_nodes(work, job, nodes, settings)
+    assert report.verification
+    if as_json:
+        print(json.dumps(report.verification.answer() | {"report": str(folder)}))
+    else:
+        print_report(report, folder, "terminal")
+    raise typer.Exit(VERDICT_STATUSES[report.verification.gate.verdict or "unproved"])
 
 
 @app.command()
@@ -139,7 +169,7 @@ def apply(
 def compare(
     before: Annotated[str, typer.Argument(help="A script, a report's folder or a trace.", show_default=False)],
     after: Annotated[str, typer.Argument(help="Another of the same kind.", show_default=False)],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
+    as_json: options.Json = False,
     budget: options.Budget = None,
     fail_slower: Annotated[
         float | None, typer.Option(metavar="PERCENT", min=0, help="Exit 1 if AFTER is slower by more than this.")
@@ -219,6 +249,33 @@ def demo(out: options.Out = None, budget: options.Budget = None) -> None:
     job = Job(script.name, (), cwd=folder.resolve(), root=folder.resolve())
     settings = Settings() if budget is None else Settings(budget=budget)
     _show(*run_check(job, out=folder, budget=settings.budget, timeout=settings.timeout, progress=_progress()))
+
+
+def _job(command: list[str], settings: "Settings") -> "Job":
+    from advisor.jobs import job_for
+
+    is_module = command[0] == "-m"
+    if command[is_module:][:1] == [] or command[is_module].startswith("-"):
+        raise typer.BadParameter(f"expected a script or `-m MODULE`, and got `{command[-1 if is_module else 0]}`")
+    return job_for(command[is_module], command[is_module + 1 :], is_module, settings.nproc_per_node)
+
+
+def _on_nodes(
+    work: Callable[..., tuple["Report", Path]], job: "Job", nodes: "Nodes | None", settings: "Settings"
+) -> tuple["Report", Path]:
+    """Node 0 does the work. Any other runs its share of the ranks, and the command then ends."""
+    from advisor.launch.follower import follow
+    from advisor.launch.nodes import Joined, meet
+
+    progress = _progress()
+    others = meet(nodes, job, settings.isolation, settings.timeout, progress) if nodes else None
+    if isinstance(others, Joined):
+        follow(others, job, settings.isolation, settings.timeout, _piped_input(), progress)
+        print("Node 0 has the report.")
+        raise typer.Exit
+    with others or contextlib.nullcontext():
+        limits = {"budget": settings.budget, "timeout": settings.timeout, "isolation": settings.isolation}
+        return work(**limits, progress=progress, stdin=_piped_input(), followers=others)
 
 
 def _names(values: list[str] | None) -> list[str]:

@@ -25,6 +25,8 @@ def _like_torchrun(name: str, **details: Any) -> Any:
     return typer.Option(f"--{name}", f"--{name.replace('-', '_')}", **details)
 
 
+Command = Annotated[list[str], typer.Argument(metavar="(SCRIPT | -m MODULE) [ARGUMENTS]...", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Write the report here, and nothing in the project.")]
 Budget = Annotated[float | None, typer.Option(metavar="S", min=0, help="Seconds to spend on trials. Default: 120.")]
 Timeout = Annotated[

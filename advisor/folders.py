@@ -40,9 +40,12 @@ def create(out: Path | None) -> Path:
     return Path(HOME, Path(tempfile.mkdtemp(prefix=f"{datetime.now():%Y%m%d-%H%M%S}-", dir=HOME)).name)
 
 
-def save(report: Report, folder: Path, patch: bytes) -> None:
+def save(report: Report, folder: Path, patch: bytes | None) -> None:
     (folder / "report.json").write_text(report.model_dump_json(indent=1), encoding="utf-8")
-    (folder / "fixes.patch").write_bytes(patch)
+    if patch is None:  # so that `apply` does not take it for the latest check
+        (folder / "fixes.patch").unlink(missing_ok=True)
+    else:
+        (folder / "fixes.patch").write_bytes(patch)
     render(report, folder)
 
 

@@ -63,14 +63,41 @@ class Prober:
             if not (again or (not plan and self._began_preview(scouting, on_suspicion=True))):
                 break
         if scouting.error and not (plan and is_graph_error(scouting.error)):
-            raise self._crash(scouting.error)
+            raise self.crash(scouting.error)
         if not plan:
             raise AdvisorError(NO_STEP)
         if scouting.setup_seconds > SLOW_SETUP_SECONDS and not scouting.compiles:
             self.progress(f"The first step came after {scouting.setup_seconds:.0f} s, and each run repeats that set-up")
+        self._prepare_forks(scouting)
+        return scouting, plan
+
+    def glance(self) -> Scouting:
+        """Runs the script as far as its first work, which shows how its runs have to be started."""
+        self.progress("Running the script to its first step")
+        self.launcher.preload(PRELOADABLE[:3])
+        self.launcher.take_input()
+        for _ in range(MOST_ATTEMPTS):
+            scouting = self._scout_once(glances=True)
+            if not (self.launcher.take_input() or self._opened_up(scouting)):
+                break
+        if scouting.error and previewing.lacked_a_gpu(scouting):
+            raise ScriptCrashed(
+                self.cleaned(scouting.error), "It needs a GPU, and a preview on the CPU proves nothing."
+            )
+        if scouting.error:
+            raise self.crash(scouting.error)
+        if not scouting.paths:
+            raise AdvisorError(NO_STEP)
+        self._prepare_forks(scouting)
+        return scouting
+
+    def can_mend(self, run: Outcome) -> bool:
+        """Whether a crash may have been our doing, which the next run will do without."""
+        return self._opened_up(run) or self._stopped_forking()
+
+    def _prepare_forks(self, scouting: Scouting) -> None:
         self.launcher.preload(scouting.packages)
         self.launcher.start_forking(not scouting.changed_environment)
-        return scouting, plan
 
     def survey(self, scouting: Scouting, plan: Plan) -> tuple[Survey, Plan]:
         """The plan comes back with what this run learned about which loops may be cut."""
@@ -93,7 +120,7 @@ class Prober:
                 return survey, plan
             if not (self._opened_up(survey) or self._spared_a_loop(survey) or self._stopped_forking()):
                 break
-        raise self._crash(survey.error or "")
+        raise self.crash(survey.error or "")
 
     def profile(self, plan: Plan, keep_as: Path) -> tuple[list[ModuleTime], TraceProfile | None]:
         self.progress("Profiling a few steps")
@@ -131,10 +158,11 @@ class Prober:
             "frameworks": FRAMEWORKS if self.job.ranks == 1 else [],
         }
 
-    def _scout_once(self) -> Scouting:
+    def _scout_once(self, glances: bool = False) -> Scouting:
         while True:
             try:
-                with self.launcher.start(self.job, "scout", self._scout_settings(SCOUT_SECONDS)) as run:
+                settings = self._scout_settings(SCOUT_SECONDS) | {"glances": glances}
+                with self.launcher.start(self.job, "scout", settings) as run:
                     run.wait()
                     scouting = run.recordings(Scouting)[0]
                     if scouting.error and scouting.error.startswith("The script called exit"):
@@ -205,7 +233,7 @@ class Prober:
         """With the user's own paths in place of the mirror's."""
         return re.sub(re.escape(str(self.launcher.scratch)) + r"[/\\]\d+[/\\]fs", "", traceback)
 
-    def _crash(self, traceback: str) -> ScriptCrashed:
+    def crash(self, traceback: str) -> ScriptCrashed:
         before = self.cleaned(self.error_without_preview or "")
         traceback = self.cleaned(traceback)
         if refused := REFUSED_WRITE.search(traceback):

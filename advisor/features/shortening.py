@@ -27,11 +27,9 @@ def profile_settings(plan: Plan) -> dict[str, Any]:
     return _stepping(plan, wait + active, wait + active) | {"timed_steps": (wait, wait + active)}
 
 
-def gate_settings(plan: Plan) -> dict[str, Any]:
-    anchored = plan.cycle * (1 if plan.cycle > 2 else 2 if _is_slow(plan) else 3)
-    in_all = anchored + max(plan.cycle, 2 if _is_slow(plan) else 7)
-    per_pass = plan.cycle * math.ceil(in_all / 2 / plan.cycle) if plan.epoch and plan.epochs != 1 else in_all
-    return _stepping(plan, per_pass, in_all) | {"anchored_steps": anchored, "planned_steps": in_all}
+def carrying_loops(plan: Plan) -> list[str]:
+    """Those in which a variable may carry a graph from one iteration to the next."""
+    return [key for key, loop in plan.loops.items() if loop.role in ("step", "beside")]
 
 
 def library_event(plan: Plan) -> str:
@@ -57,7 +55,7 @@ def _stepping(plan: Plan, per_pass: int, in_all: int) -> dict[str, Any]:
     }
     return {
         "step": plan.step,
-        "carrying": [key for key, loop in plan.loops.items() if loop.role in ("step", "beside")],
+        "carrying": carrying_loops(plan),
         "idle_steps": plan.idle_steps,
         "lead_in": plan.lead_in,
         "library_event": library_event(plan),

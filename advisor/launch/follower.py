@@ -58,6 +58,9 @@ class Follower:
     def _on_preload(self, request: Message) -> None:
         self.launcher.preload(request["packages"])
 
+    def _on_share_cores(self, request: Message) -> None:
+        self.launcher.share_cores(request["sharing"])
+
     def _on_take_input(self, _: Message) -> Message:
         return {"is_new": self.launcher.take_input()}
 
@@ -68,7 +71,7 @@ class Follower:
                 raise AdvisorError(f"Its {name} is not the same as node 0's. Give every node the same code.")
 
     def _on_start(self, request: Message) -> None:
-        files = {name: base64.b64decode(content) for name, content in request["files"].items()}
+        files = {name: None if text is None else base64.b64decode(text) for name, text in request["files"].items()}
         job = replace(self.job, arguments=tuple(request["arguments"]), files=files, preview=request["preview"])
         self.launcher.writable = request["writable"]
         self.launcher.start_forking(request["forks"])

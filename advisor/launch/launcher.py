@@ -16,7 +16,7 @@ from advisor.launch.piped import PipedInput
 from advisor.launch.run import Run, TierUnavailable
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job, Tier
-from advisor.probe.starting import FORKS, command
+from advisor.probe.starting import FORKS, SLEEPING_THREADS, command
 
 PRELOADABLE = ["torch", "numpy.random", "torch._dynamo", "torchvision", "scipy", "pandas", "sklearn", "sympy"]
 """Packages that are slow to import, and do nothing on import that depends on the script."""
@@ -50,11 +50,13 @@ class Launcher:
         too_long = os.name == "posix" and len(tempfile.gettempdir()) > LONGEST_SCRATCH_PATH
         self.scratch = Path(tempfile.mkdtemp(prefix="adv", dir="/tmp" if too_long else None)).resolve()
         self.downloads = self.scratch / "downloads"
-        self.compiled = self.scratch / "compiled"
+        self.compiled, self.tapes = self.scratch / "compiled", self.scratch / "tapes"
         self.compiled.mkdir()
+        self.tapes.mkdir()
         self._piped = None if stdin is None else PipedInput(stdin, self.scratch / "stdin")
         self._numbers = itertools.count()
         self._added = {} if "PYTHONHASHSEED" in os.environ else {"PYTHONHASHSEED": "1"}
+        self._shares_cores = False
         self._cold = self._serve(self.scratch)
         self._warm: subprocess.Popen[bytes] | None = None
         self._forking = self._has_forked = False
@@ -66,17 +68,20 @@ class Launcher:
         self.close()
 
     def close(self) -> None:
-        if self._warm and not self._has_forked:
-            self._warm.kill()  # it has no run to wait for, and may still be importing
         for server in filter(None, (self._warm, self._cold)):
-            assert server.stdin
-            with contextlib.suppress(OSError):
-                server.stdin.close()
-            try:
-                server.wait(timeout=20)
-            except subprocess.TimeoutExpired:
-                server.kill()
-                server.wait()
+            self._stop(server)
+
+    def _stop(self, server: "subprocess.Popen[bytes]") -> None:
+        if server is self._warm and not self._has_forked:
+            server.kill()  # it has no run to wait for, and may still be importing
+        assert server.stdin
+        with contextlib.suppress(OSError):
+            server.stdin.close()
+        try:
+            server.wait(timeout=20)
+        except subprocess.TimeoutExpired:
+            server.kill()
+            server.wait()
 
     def preload(self, packages: list[str]) -> None:
         """Import packages, in the background, into the parent that `start_forking` switches to."""
@@ -84,6 +89,12 @@ class Launcher:
             (self.scratch / "warm").mkdir(exist_ok=True)
             self._warm = self._warm or self._serve(self.scratch / "warm")
             self._send(self._warm, {"preload": packages})
+
+    def share_cores(self, sharing: bool) -> None:
+        """While runs share cores, their idle threads sleep and do not spin. Such runs cannot be timed."""
+        if self._warm:  # its torch has read the old setting
+            self._stop(self._warm)
+        self._shares_cores, self._warm, self._forking, self._has_forked = sharing, None, False, False
 
     @property
     def forks(self) -> bool:
@@ -118,10 +129,11 @@ class Launcher:
     def start(self, job: Job, mode: str, settings: dict[str, Any], **options: Any) -> Run:
         folder = self.scratch / str(next(self._numbers))
         (folder / "tmp").mkdir(parents=True)
-        files = {}
+        files: dict[str, str | None] = {}
         for number, (name, content) in enumerate(job.files.items()):
-            (folder / f"patched{number}").write_bytes(content)
-            files[str((job.root / name).resolve())] = str(folder / f"patched{number}")
+            if content is not None:
+                (folder / f"patched{number}").write_bytes(content)
+            files[str((job.root / name).resolve())] = None if content is None else str(folder / f"patched{number}")
         run = self._new_run(folder, 0 if job.rank_function else job.ranks)
         run.progress = self.progress
         spec = {
@@ -137,6 +149,7 @@ class Launcher:
             "tier": self.tiers[0],
             "downloads": str(self.downloads),
             "compiled": str(self.compiled),
+            "tapes": str(self.tapes),
             "writable": self.writable,
             "files": files,
             "hidden_variables": list(self._added),
@@ -146,6 +159,7 @@ class Launcher:
             "master_port": free_port(),
             "preview": job.preview,
             "settings": settings,
+            "shares_cores": self._shares_cores,
         }
         (folder / "spec.json").write_text(json.dumps(spec | options), encoding="utf-8")
         self._send(self._warm if self._warm and self._forking else self._cold, {"run": str(folder / "spec.json")})
@@ -161,7 +175,7 @@ class Launcher:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env=os.environ | self._added,
+            env=(SLEEPING_THREADS if self._shares_cores else {}) | os.environ | self._added,
             start_new_session=True,
         )
 

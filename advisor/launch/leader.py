@@ -89,6 +89,10 @@ class SharedRun(Run):
         return Request(self.links, kind, run=self.folder.name).all_answers()
 
 
+def _encoded(content: bytes | None) -> str | None:
+    return None if content is None else base64.b64encode(content).decode()
+
+
 class Leader(Launcher):
     def __init__(self, followers: Followers, tier: Tier | None, timeout: float, **options: Any) -> None:
         super().__init__(tier, timeout, **options)
@@ -97,6 +101,10 @@ class Leader(Launcher):
     def preload(self, packages: list[str]) -> None:
         super().preload(packages)
         Request(self.links, "preload", packages=packages).all_answers()
+
+    def share_cores(self, sharing: bool) -> None:
+        super().share_cores(sharing)
+        Request(self.links, "share_cores", sharing=sharing).all_answers()
 
     def take_input(self) -> bool:
         there = Request(self.links, "take_input").all_answers()
@@ -118,7 +126,7 @@ class Leader(Launcher):
             "start",
             run=run.folder.name,
             arguments=job.arguments,
-            files={name: base64.b64encode(content).decode() for name, content in job.files.items()},
+            files={name: _encoded(content) for name, content in job.files.items()},
             preview=job.preview,
             mode=mode,
             settings=settings,
@@ -137,3 +145,7 @@ class Leader(Launcher):
         run = SharedRun(folder, ranks, self.timeout, self.deadline)
         run.links = self.links
         return run
+
+
+def launcher_for(followers: Followers | None, tier: Tier | None, timeout: float, **options: Any) -> Launcher:
+    return Leader(followers, tier, timeout, **options) if followers else Launcher(tier, timeout, **options)

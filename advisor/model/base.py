@@ -10,6 +10,10 @@ Effect = Literal["exact", "rounding", "random-stream", "precision", "training"]
 EFFECTS: tuple[Effect, ...] = get_args(Effect)
 
 
+def weakest(effects: list[Effect]) -> Effect:
+    return max(effects, key=EFFECTS.index)
+
+
 class AdvisorError(Exception):
     """A failure that the user can act on. The message names the cause and what to do."""
 

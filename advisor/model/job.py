@@ -1,5 +1,6 @@
 """What is run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -18,7 +19,8 @@ class Job:
     is_module: bool = False
     ranks: int = 1
     """The processes that train. Once a check has begun, those of all nodes."""
-    files: dict[str, bytes] = field(default_factory=dict)
+    files: Mapping[str, bytes | None] = field(default_factory=dict)
+    """None for a file that this version does not have."""
     preview: bool = False
     rank_function: str | None = None
     """Where the script starts its ranks itself: the function that they run."""
@@ -27,7 +29,7 @@ class Job:
     def command(self) -> list[str]:
         return [*["-m"] * self.is_module, self.target, *self.arguments]
 
-    def patched(self, files: dict[str, bytes], options: dict[str, str]) -> "Job":
+    def patched(self, files: Mapping[str, bytes | None], options: dict[str, str]) -> "Job":
         return replace(self, files=files, arguments=with_options(self.arguments, options))
 
 

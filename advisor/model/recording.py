@@ -1,4 +1,4 @@
-"""What the survey and the gate record. A `stack` lists the user's frames, innermost first."""
+"""What the survey records, and the part of it that a gate run records too. A `stack` lists the user's frames, innermost first."""
 
 from itertools import pairwise
 from typing import Literal
@@ -50,15 +50,6 @@ class Dataset(Record):
     changed_between_passes: list[str] = []
     changed_within_pass: list[str] = []
     fetch: Fetch | None = None
-
-
-class LoaderPass(Record):
-    """The digests of the batches that were run, and what the sampler would give in all."""
-
-    batches: list[str]
-    samples: int | None = None
-    distinct: int | None = None
-    in_order: bool | None = None
 
 
 class Supply(Record):
@@ -113,7 +104,6 @@ class Loader(Built):
     start_seconds: float | None = None
     batch_bytes: int | None = None
     dataset: Dataset | None = None
-    recorded: list[LoaderPass] = []
 
 
 class Optimizer(Built):
@@ -321,29 +311,3 @@ class Survey(Observed):
 
 class Profiling(Outcome):
     modules: list[ModuleTime]
-
-
-class Sketch(Record):
-    """A tensor's norm, None if it is not finite, and some of its values."""
-
-    norm: float | None
-    values: list[float]
-
-
-class Computed(Record):
-    """One step. Gradients and updates, by parameter, are there for anchored steps only."""
-
-    inputs: list[str]
-    outputs: list[Sketch]
-    losses: list[float | None]
-    random_state: str | None = None
-    autocast: bool = False
-    weights: str | None = None
-    gradients: list[Sketch | None] = []
-    updates: list[Sketch | None] = []
-
-
-class GateRun(Observed):
-    computed: list[Computed]
-    outside_steps: Computed
-    printed: str = ""

@@ -1,14 +1,15 @@
 """`report.json`. Every number is measured, and None means that it was not."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
-from advisor.model.base import Edit, Effect, Record
+from advisor.model.base import Edit, Effect, Record, Site
 from advisor.model.profile import Phases, Profile
 
 SCHEMA_VERSION = 1
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
+Sameness = Literal["same", "different", "unproved"]
 RuleState = Literal["finding", "passed", "not applicable", "not measured", "error"]
 TrialState = Literal["kept", "optional", "rejected", "inconclusive", "not measured", "out of budget"]
 
@@ -44,6 +45,48 @@ class GateCheck(Record):
     detail: str
 
 
+class Difference(Record):
+    """The first place at which two versions part."""
+
+    what: str
+    epoch: int | None = None
+    step: int | None = None
+    """Both count from 1, and the step counts within its epoch. None before the first update."""
+    is_after_step: bool = False
+    """It lies between that step and the next, as validation does."""
+    tensor: str | None = None
+    saved_file: str | None = None
+    changed_lines: list[Site] = []
+    """Those that ran last before it, the latest last."""
+
+
+class Lines(Record):
+    file: str
+    line: int
+    count: int
+    cell: int | None = None
+
+
+class Coverage(Record):
+    """What a proof rests on."""
+
+    updates: int
+    """Those compared in lock step."""
+    is_whole: bool
+    """Whether no step was skipped."""
+    epochs: int | None
+    epochs_visited: int | None
+    reached_end: bool
+    is_endless: bool
+    """The training loop has no end that could be foreseen, so it was left after its last condition flipped."""
+    printed_lines: int
+    files: list[str]
+    unread_files: list[str]
+    """Written in a format whose contents could not be compared."""
+    never_ran: list[Lines]
+    """Of the patched version, changed or not."""
+
+
 class GateResult(Record):
     passed: bool
     effect: Effect
@@ -51,7 +94,34 @@ class GateResult(Record):
     checks: list[GateCheck]
     losses_before: list[float | None] = []
     losses_after: list[float | None] = []
-    """One per backward pass, None where it was not finite."""
+    """For the updates that were compared, None where it was not finite."""
+    verdict: Sameness | None = None
+    """None for a fix that changes what is learned, which is only run."""
+    first_difference: Difference | None = None
+    not_run: list[Site] = []
+    """Changed lines that no run reached. A removed line has its number in the original."""
+    coverage: Coverage | None = None
+
+
+class Verification(Record):
+    """What `advisor verify` found."""
+
+    change: str
+    diff: str
+    gate: GateResult
+    measurement: Measurement | None = None
+
+    def answer(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        gate = self.gate.model_dump(mode="json")
+        speedup = self.measurement and self.measurement.speedup
+        return {
+            **{name: gate[name] for name in ("verdict", "first_difference", "not_run", "coverage")},
+            "effect": self.gate.effect if self.gate.passed else None,
+            "reasons": [check.detail for check in self.gate.checks if not check.passed],
+            "speedup": speedup.model_dump() if speedup else None,
+            "measurement": self.measurement and self.measurement.model_dump(mode="json"),
+        }
 
 
 class Trial(Record):
@@ -167,7 +237,7 @@ class Environment(Record):
 
 class Report(Record):
     schema_version: Literal[1] = 1
-    kind: Literal["check", "trace"] = "check"
+    kind: Literal["check", "trace", "verify"] = "check"
     advisor_version: str
     created: datetime
     seconds: float
@@ -184,6 +254,7 @@ class Report(Record):
     """In the order tried. Those that were kept are the ladder."""
     recommended: Recommendation | None = None
     optional: list[OptionalFix] = []
+    verification: Verification | None = None
     crash: str | None = None
     """The traceback of an original that crashes for a reason which a finding explains."""
     interrupted: bool = False

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import io
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import libcst as cst
@@ -21,13 +21,14 @@ LARGEST_CONFIG_BYTES = 100_000
 
 
 class Project:
-    def __init__(self, root: Path, files: Iterable[str] = ()) -> None:
+    def __init__(self, root: Path, files: Iterable[str] = (), in_place: Mapping[str, bytes] | None = None) -> None:
+        """`in_place` has contents that stand in for those on disk."""
         self.root = root
         # A file that the script wrote and then read existed only in the run's scratch.
         self.files = [
             file for file in files if (root / file).is_file() and (root / file).stat().st_size <= _limit(file)
         ]
-        self._contents = {file: (root / file).read_bytes() for file in self.files}
+        self._contents = {file: (root / file).read_bytes() for file in self.files} | dict(in_place or {})
         self._sources: dict[str, Source] = {}
         self._notebooks: dict[str, Notebook] = {}
 
@@ -78,18 +79,6 @@ class Project:
         """The same changes, for reading."""
         return "".join(self._readable(file, text) for file, text in self._edited(edits).items())
 
-    def changed_lines(self, before: Iterable[Edit], after: Iterable[Edit]) -> dict[str, set[int]]:
-        """The lines of the `after` version that are new, for each file that differs."""
-        old, lines = self.patched(before), {}
-        for file, content in self.patched(after).items():
-            matcher = difflib.SequenceMatcher(
-                None, _lines_run(file, old.get(file, self.content(file))), _lines_run(file, content)
-            )
-            spans = [(start, end) for tag, _, _, start, end in matcher.get_opcodes() if tag != "equal"]
-            if spans:
-                lines[file] = {line + 1 for start, end in spans for line in range(start, end)}
-        return lines
-
     def _edited(self, edits: Iterable[Edit]) -> dict[str, str]:
         edits, texts = list(edits), {}
         for file in sorted({edit.file for edit in edits}):
@@ -136,8 +125,10 @@ def _limit(file: str) -> int:
     return LARGEST_FILE_BYTES if is_python(file) else LARGEST_CONFIG_BYTES
 
 
-def _lines_run(file: str, content: bytes) -> list[bytes]:
-    return (as_script(content) if is_notebook(file) else content).splitlines()
+def diff_between(file: str, before: bytes, after: bytes) -> str:
+    """For reading. Of a notebook, only its code."""
+    old, new = (as_script(content) if is_notebook(file) and content else content for content in (before, after))
+    return _unified(file, old, new).decode(errors="replace").replace("\r\n", "\n")
 
 
 def proof_digest(file: str, content: bytes) -> str:

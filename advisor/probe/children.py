@@ -20,6 +20,8 @@ from .channel import Channel
 from .imports import when_imported, wrap
 from .instrument import Compiler
 from .preview import Preview
+from .proof.coverage import Coverage
+from .proof.draws import seed_fetches
 from .seeds import seed_everything, seed_fork
 from .session import Session, protect
 from .sites import Sites
@@ -138,6 +140,9 @@ def enter_fresh_child(path: str, fields: dict[str, Any] | None) -> None:
         if spec.preview:
             Preview.of_this_process(sites)
         Compiler(sites, only=()).install()  # unlike Python's own loader, it reads through the mirror
+        if spec.mode == "gate":
+            Coverage(sites).start()
+            when_imported("torch", seed_fetches)
 
 
 def _rank_session(spec: Spec, role: Role) -> Session:

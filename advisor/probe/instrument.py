@@ -4,8 +4,9 @@ A loop is known by its file, function and target, which a patch leaves alone, an
 """
 
 import ast
+import re
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable, Container
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
@@ -20,6 +21,7 @@ HOOK = "_advisor_loop"
 _CALL = f"__import__('sys').__dict__.get({HOOK!r}, lambda iterable, key: iterable)(None, None)"
 _FOR_EVER = "__import__('itertools').repeat(())"
 _CONSUMERS = {"sum", "list", "tuple", "max", "min"}
+_COMPILES = re.compile("compile|jit")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
@@ -29,6 +31,8 @@ class Compiler:
         self.loops: dict[str, Site] = {}
         self.counts: dict[str, str] = {}
         """For a `while` loop with a counter: an expression for the iterations that remain."""
+        self.readers: list[Callable[[str, ast.AST], None]] = []
+        """Each is shown every file of the user's, before it is changed."""
 
     def install(self) -> None:
         @wrap(SourceFileLoader, "get_code")
@@ -38,7 +42,10 @@ class Compiler:
     def compile(self, path: str) -> CodeType:
         with open(path, "rb") as file:
             tree = kernel.parse(file.read(), path) if path.endswith(cells.SUFFIX) else ast.parse(file.read(), path)
-        tree = _LoopMarker(self, self.sites.user_file(path) or path).visit(tree)
+        name = self.sites.user_file(path) or path
+        for read in self.readers:
+            read(name, tree)
+        tree = _LoopMarker(self, name).visit(tree)
         return compile(tree, path, "exec", dont_inherit=True)
 
 
@@ -49,7 +56,7 @@ class _LoopMarker(ast.NodeTransformer):
         self.seen: Counter[str] = Counter()
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.ClassDef) -> ast.AST:
-        compiled = any("compile" in ast.unparse(decorator) for decorator in node.decorator_list)
+        compiled = any(_COMPILES.search(ast.unparse(decorator)) for decorator in node.decorator_list)
         if node.name in ("forward", "__getitem__") or compiled:
             return node  # never the loop over steps, and torch.compile must see it unchanged
         self.scope.append(node.name)

@@ -30,10 +30,18 @@ def enter(spec: Spec) -> None:
         print(error, file=sys.stderr, flush=True)
         os._exit(UNAVAILABLE)
     for path, patched in spec.files.items():
-        shutil.copyfile(patched, path if spec.tier == "overlay" else mirror.for_writing(path, keep=False))
+        _put(patched, path if spec.tier == "overlay" else mirror.for_writing(path, keep=False))
     os.environ["TMPDIR"] = os.path.join(spec.folder, "tmp")
     _share_compiled_code(spec)
     os.chdir(visible_path(spec, spec.cwd))  # the old working folder lies under the mounts
+
+
+def _put(patched: str | None, path: str) -> None:
+    if patched is None:
+        os.unlink(path)
+    else:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        shutil.copyfile(patched, path)
 
 
 def _share_compiled_code(spec: Spec) -> None:

@@ -48,6 +48,9 @@ class Observer:
     def leave(self, current: Pass) -> None:
         pass
 
+    def close(self, ended: str) -> None:
+        """The run is over, and its result will be asked for."""
+
     def result(self) -> dict[str, Any]:
         return {}
 

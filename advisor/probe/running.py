@@ -10,6 +10,7 @@ from .children import Children
 from .seeds import seed_everything
 from .session import Session, protect
 from .spec import Spec
+from .starting import SLEEPING_THREADS
 
 GATHERS_FACTS = ("scout", "survey", "gate")
 
@@ -24,6 +25,8 @@ def run_isolated(spec: Spec) -> NoReturn:
 def run(spec: Spec) -> NoReturn:
     for name in spec.hidden_variables:
         os.environ.pop(name, None)
+    if spec.shares_cores:
+        os.environ.update(SLEEPING_THREADS | os.environ)
     tempfile.tempdir = None
     session = Session(spec, None if spec.rank_function else int(os.environ["RANK"]) if spec.launches_ranks else 0)
     protect(spec)

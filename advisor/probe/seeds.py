@@ -18,7 +18,7 @@ def seed_fork(rank: int) -> None:
 
 
 def seed_everything(spec: Spec, rank: int) -> None:
-    _seeded.update(pid=os.getpid(), base=spec.seed_offset + 1000 * rank)
+    _seeded.update(pid=os.getpid(), base=1000 * rank)
     entropy: dict[int, random.Random] = {}
 
     def is_ours() -> bool:
@@ -26,13 +26,13 @@ def seed_everything(spec: Spec, rank: int) -> None:
 
     def take_over(owner: Any, name: str) -> None:
         getattr(owner, name)(_seeded["base"])
-        if not (spec.seed_offset or spec.override_seeds):
+        if not spec.override_seeds:
             return
 
         @wrap(owner, name)
         def _(set_seed: Any, seed: Any = None, *args: Any, **kwargs: Any) -> Any:
             if is_ours() and isinstance(seed, int):  # a loader's workers derive their own
-                seed = _seeded["base"] if spec.override_seeds else (seed + spec.seed_offset) % 2**32
+                seed = _seeded["base"]
             return set_seed(seed, *args, **kwargs)
 
     def seed_numpy(module: Any) -> None:

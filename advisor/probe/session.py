@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NoReturn
@@ -29,8 +30,9 @@ class Session:
         self.spec, self.settings = spec, spec.settings
         self.started = self._last_beat = perf_counter()
         self.pid = os.getpid()
+        self._finishing = threading.RLock()
         self.entry = spec.target
-        self.rank = rank or 0
+        self.rank, self.is_parent = rank or 0, rank is None
         self.inherited: dict[str, Any] = {}
         """What the process that started this rank had recorded by then."""
         self.channel = Channel(spec, "parent" if rank is None else "script", self.rank)
@@ -78,11 +80,14 @@ class Session:
     def finish(self, ended: str = "stopped", error: str | None = None) -> NoReturn:
         """End here, without the script's `finally` and `atexit`."""
         sys.settrace(None)
+        if os.getpid() == self.pid:
+            self._finishing.acquire()  # an observer's own thread may end the run too
         try:
             for stream in (sys.stdout, sys.__stdout__, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()  # type: ignore[union-attr]
             if os.getpid() == self.pid:
+                self.loops.safely(self.loops.observer.close, ended)
                 self.save(ended, error)
                 self.channel.send("done", failed=ended == "crashed")
                 self.channel.wait()  # other ranks may still need this one

@@ -23,9 +23,11 @@ class Spec:
     """A tree, laid out by absolute path, of what the first run downloaded."""
     compiled: str
     """torch's cache of compiled code, which the runs of one check share."""
+    tapes: str
+    """Where a gate run leaves its gradients for those that follow it."""
     writable: list[str]
-    files: dict[str, str]
-    """Patched sources: the real path, and the file that holds its new bytes."""
+    files: dict[str, str | None]
+    """Patched sources: the real path, and the file that holds its new bytes, or None if the patch removes it."""
     hidden_variables: list[str]
     stdin: str | None = None
     ranks: int = 1
@@ -36,7 +38,7 @@ class Spec:
     node_rank: int = 0
     master_address: str = "127.0.0.1"
     master_port: int = 0
-    seed_offset: int = 0
+    shares_cores: bool = False
     override_seeds: bool = False
     preview: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
@@ -49,7 +51,7 @@ class Spec:
     @property
     def own_folders(self) -> list[str]:
         """Where writes are neither refused nor redirected."""
-        return [self.folder, self.compiled]
+        return [self.folder, self.compiled, self.tapes]
 
     @classmethod
     def load(cls, path: str) -> "Spec":

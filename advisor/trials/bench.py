@@ -2,28 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import psutil
 
 from advisor.engine.evidence import Probed
 from advisor.engine.rule import Fix
+from advisor.features.shortening import carrying_loops
 from advisor.launch.launcher import Launcher
 from advisor.model.base import Edit
 from advisor.model.job import Job
 from advisor.model.recording import Loader, Survey
 from advisor.model.report import GateResult
 from advisor.model.scouting import Plan, Scouting
-from advisor.trials.gate import Gate
+from advisor.patching.changed_lines import changed_lines
+from advisor.trials.gate import Claim, Gate, Pace
 from advisor.trials.schedule import schedule_for
 from advisor.trials.timing import Comparison, Side, SideFailed
 
 SHORTEST_PATIENCE_SECONDS = 15
 LONG_EPOCH_SECONDS = 10
 LONGEST_LOADING_SECONDS = 4
-MOST_GATE_RUNS_AT_ONCE = 4
+MOST_GATE_RUNS_AT_ONCE = 3
 CONTEXT_BYTES = 10**9
+GATE_SECONDS, WHOLE_JOB_SECONDS = 10, 2.5
+"""What a gate run may take to visit every epoch, and to run every step. It takes longer only to reach a condition."""
+USUAL_GATE_STEPS = 9
 
 
 @dataclass
@@ -38,7 +43,9 @@ class Bench:
     _overrun: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.gate = Gate(self.launcher, self.probed.plan, self._gate_runs_at_once())
+        plan = self.probed.plan
+        pace = Pace(GATE_SECONDS, WHOLE_JOB_SECONDS, self.start_seconds, plan.step, carrying_loops(plan))
+        self.gate = Gate(self.launcher, pace, self._gate_runs_at_once(), plan.whole)
 
     def _gate_runs_at_once(self) -> int:
         """A GPU's runs mostly wait for their start. A CPU's would only take cores from each other."""
@@ -136,14 +143,25 @@ class Bench:
     def check(self, before: Sequence[Fix], fix: Fix) -> GateResult:
         after = [*before, fix]
         self.gate.runs.on_trial = self.job(after), self._patience(after)
-        new_lines = self.probed.project.changed_lines(edits_of(before), edits_of(after))
-        result = self.gate.check(self.job(before), self.job(after), fix, new_lines)
+        result = self.gate.check(self.job(before), self.job(after), self._claim(before, fix))
         fine = [each for each in before if each.effect != "precision"]
         if result.passed and result.effect == "rounding" and len(fine) < len(before) and not fix.compile_seconds:
             # Beside a fix with fewer bits, rounding is coarse enough to hide a fault.
             strict = self.check(fine, fix)
             return result if strict.passed else strict
         return result
+
+    def _claim(self, before: Sequence[Fix], fix: Fix) -> Claim:
+        project, kept = self.probed.project, edits_of(before)
+        old, new = project.patched(kept), project.patched([*kept, *fix.edits])
+        changed = required = changed_lines(project.root, old, new)
+        if fix.precautions:
+            without = project.patched([*kept, *(edit for edit in fix.edits if edit not in fix.precautions)])
+            spared = changed_lines(project.root, without, new)
+            dropped = {each.text for each in spared.removed}
+            added = [each for each in changed.added if each not in spared.added]
+            required = replace(changed, added=added, removed=[e for e in changed.removed if e.text not in dropped])
+        return Claim([fix.effect], changed, required, fix.took_effect, keeps_model_keys=True)
 
     def already_does(self, kept: Sequence[Fix], fix: Fix) -> bool:
         """Whether the kept fixes have freed the memory that this one is after."""
@@ -156,9 +174,11 @@ class Bench:
         return self._planned(self.comparison(before, after, for_claim)) + max(overhead, 0.2, starts)
 
     def gate_seconds(self, before: Sequence[Fix], fix: Fix) -> float:
-        steps = self.gate.runs.settings["planned_steps"] * self.probed.plan.step_seconds * self.pace
+        plan = self.probed.plan
+        steps = max(WHOLE_JOB_SECONDS, USUAL_GATE_STEPS * plan.cycle * plan.step_seconds * self.pace)
         each = self.gate.runs.usual_seconds or self.start_seconds + self._loading_seconds + steps
-        return fix.start_seconds + each * (1 if self.gate.runs.has_run(self.job(before)) else 2)
+        runs = (1 if self.gate.runs.has_led(self.job(before)) else 2) + 2 * (fix.effect == "precision")
+        return fix.start_seconds + each * math.ceil(runs / self.gate.runs.at_once)
 
     def _planned(self, comparison: Comparison) -> float:
         return comparison.before.schedule.seconds + comparison.after.schedule.seconds

@@ -4,10 +4,12 @@ import contextlib
 from itertools import groupby
 
 from advisor.engine.rule import Fix
+from advisor.model.base import weakest
 from advisor.patching.source import Declined
 from advisor.trials.attempts import Attempt, Budget
 from advisor.trials.bench import Bench
-from advisor.trials.equivalence import weakest
+
+GATE_ORDER = ("exact", "rounding", "random-stream", "precision")
 
 
 def likely(attempts: list[Attempt], bench: Bench, budget: Budget) -> list[Attempt]:
@@ -30,20 +32,10 @@ def _least_gain(attempt: Attempt, on_gpu: bool) -> float:
     return 0.3 if len(attempt.candidate.alternatives) > 1 else 0.02
 
 
-def gated_together(attempts: list[Attempt], on_gpu: bool) -> list[list[Attempt]]:
-    """One group for each class, so that a wide tolerance hides no other fix's fault. A CPU's slow steps afford one."""
-    if not on_gpu and all(attempt.fix.effect != "precision" for attempt in attempts):
-        return [attempts]
-    in_order = sorted(attempts, key=_stage)
-    return [list(group) for _, group in groupby(in_order, key=_stage)]
-
-
-def _stage(attempt: Attempt) -> int:
-    """What is printed is compared closely, so a fix to it goes with those that move nothing."""
-    fix = attempt.fix
-    if fix.effect == "exact" or (fix.effect == "rounding" and fix.touches_output):
-        return 0
-    return ("rounding", "precision", "random-stream").index(fix.effect) + 1
+def gated_together(attempts: list[Attempt]) -> list[list[Attempt]]:
+    """One group for each class, so that a wide tolerance hides no other fix's fault."""
+    in_order = sorted(attempts, key=lambda attempt: GATE_ORDER.index(attempt.fix.effect))
+    return [list(group) for _, group in groupby(in_order, key=lambda attempt: attempt.fix.effect)]
 
 
 def as_one_fix(fixes: list[Fix]) -> Fix:
@@ -54,6 +46,7 @@ def as_one_fix(fixes: list[Fix]) -> Fix:
         options={flag: value for fix in fixes for flag, value in fix.options.items()},
         took_effect=lambda run: all(fix.took_effect(run) for fix in fixes if fix.took_effect),
         touches_output=any(fix.touches_output for fix in fixes),
+        precautions=[edit for fix in fixes for edit in fix.precautions],
         workers=max(fix.workers for fix in fixes),
         start_seconds=sum(fix.start_seconds for fix in fixes),
     )

@@ -48,7 +48,10 @@ class Ladder:
 
     def passes_gate(self, attempt: Attempt) -> bool:
         attempt.gate = self.bench.check(self.kept, attempt.fix)
-        if failed := [check for check in attempt.gate.checks if not check.passed]:
+        failed = [check for check in attempt.gate.checks if not check.passed]
+        if failed and attempt.gate.verdict == "unproved":
+            attempt.ends("inconclusive", f"The gate could not prove it. {failed[0].detail}")
+        elif failed:
             attempt.ends("rejected", f"The gate refused it. {failed[0].detail}")
         return attempt.gate.passed
 
@@ -121,7 +124,13 @@ class Ladder:
         leaning: list[Attempt] = []
         for attempt in attempts:
             measured, fits = attempt.measurement, not attempt.clash_with([*self.rungs, *leaning])
-            if attempt.state == "inconclusive" and measured and measured.after_ms < measured.before_ms and fits:
+            if (
+                attempt.state == "inconclusive"
+                and not attempt.gate
+                and measured
+                and measured.after_ms < measured.before_ms
+                and fits
+            ):
                 leaning.append(attempt)
         kept, fixes = self.kept, [attempt.fix for attempt in leaning]
         if not leaning:
@@ -154,7 +163,7 @@ class Ladder:
 
     def _try_bundle(self, attempts: list[Attempt]) -> None:
         """Nothing is chosen by timing here, so the confirmation is the only timing needed."""
-        for group in bundles.gated_together(attempts, self.bench.on_gpu):
+        for group in bundles.gated_together(attempts):
             fix = bundles.as_one_fix([attempt.fix for attempt in group])
             confirming = (CONFIRMATION_PAIRS - 1) * self.bench.pair_seconds([], [*self.kept, fix])
             if self.rungs and 2 * self.bench.gate_seconds(self.kept, fix) + confirming > self.budget.left:

@@ -8,12 +8,12 @@ from statistics import fmean
 from advisor.engine.outcomes import Candidate
 from advisor.features.profile import phases_after
 from advisor.launch.run import OutOfTime
+from advisor.model.base import weakest
 from advisor.model.report import Measurement, OptionalFix, Recommendation, Trial
 from advisor.model.scouting import Plan
 from advisor.trials import costs, race
 from advisor.trials.attempts import Attempt, Budget
 from advisor.trials.bench import Bench, edits_of
-from advisor.trials.equivalence import weakest
 from advisor.trials.ladder import CONFIRMATION_PAIRS, Ladder
 from advisor.trials.timing import Comparison, SideFailed
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..imports import wrap
 from ..spec import Spec
-from .followed import EPOCH, STEP, Followed, evaluation_key, must_reach_everything, watched
+from .followed import COUNTERS, EPOCH, STEP, Followed, evaluation_key, must_reach_everything, watched
 
 
 def follow(spec: Spec, module: Any) -> None:
@@ -43,6 +43,7 @@ class _Training:
             self.updates_left = state.max_steps - state.global_step
             self.epochs = Followed(self.spec, EPOCH, math.ceil(self.updates_left / per_epoch))
             self.epochs.advance()
+        COUNTERS[STEP] = [state]
         control = begin(handler, args, state, *rest, **kwargs)
         self.steps, self.evaluated = Followed(self.spec, STEP, min(per_epoch, self.updates_left)), False
         self.updates_left -= per_epoch

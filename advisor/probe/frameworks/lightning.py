@@ -5,7 +5,7 @@ from typing import Any
 
 from ..imports import wrap
 from ..spec import Spec
-from .followed import EPOCH, STEP, Followed, evaluation_key, must_reach_everything
+from .followed import COUNTERS, EPOCH, STEP, Followed, evaluation_key, must_reach_everything
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -34,6 +34,10 @@ class _Fit:
 
     def run(self, run: Any, loop: Any) -> None:
         self.epochs, self.shortened = None, False
+        steps = loop.epoch_loop
+        updates = [steps.automatic_optimization.optim_progress, steps.manual_optimization.optim_step_progress]
+        COUNTERS[STEP] = [steps.batch_progress, steps.scheduler_progress, *updates]
+        COUNTERS[EPOCH] = [loop.epoch_progress, *COUNTERS[STEP]]
         try:
             run(loop)
         finally:

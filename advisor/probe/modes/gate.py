@@ -1,219 +1,221 @@
-"""Records what a run computes, for comparison with another run.
+"""Records what a whole job computes and leaves behind, in lock step with another run of it."""
 
-The first steps are anchored: weights are put back after each, so that two runs compute every step from the
-same state and rounding cannot grow. The remaining steps train freely.
-"""
-
-import itertools
+import contextlib
 import math
+import os
+import sys
+import threading
+import time
+from collections import defaultdict
 from typing import Any
 
-from ..comparable import Comparable, jitter
-from ..digests import digest, global_random_state
 from ..facts import Facts
 from ..graphs import Graphs
-from ..imports import when_imported, wrap
-from ..lines import Lines
-from ..loops import Pass
+from ..imports import when_imported
+from ..loops import Observer, Pass
+from ..proof.census import Census
+from ..proof.coverage import Coverage
+from ..proof.draws import FixedDraws, random_state
+from ..proof.fast_forward import FastForward
+from ..proof.leftovers import files_written
+from ..proof.lockstep import LockStep
+from ..proof.printing import Printing, warp_clocks
+from ..proof.sketches import form_of, sketch
+from ..proof.tape import Tape, Wishes
 from ..session import Session
-from ..stepping import Stepper
 from ..work import Event, Work, tensors_in
 
-SKETCH_VALUES = 64
-PART_SIZE = 2**22
-"""Values widened at a time, since the model may fill the card."""
-MOST_EVENTS = 400
-MOST_BATCHES = 1000
-REPEATED_BATCHES = 3
+MOST_CALLS = 2000
+"""Between two updates."""
+GRACE_SECONDS = 4
+"""After the time limit, for the step under way."""
 
 
-class Gate(Stepper):
+class Gate(Observer):
     def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self.work = Work(session.loops)
+        self.session, self.settings = session, session.settings
+        self.began = time.time() - 0.02  # a file's time may lag behind the clock
+        self.work, self.census, self.coverage = Work(session.loops), Census(), Coverage(session.sites)
         self.facts = Facts(session, self.work)
         self.graphs = Graphs(self.facts, self.work)
-        self.lines = Lines(session.sites)
-        self.records: list[dict[str, Any]] = []
-        self.record = _new_record()
-        self.outside = _new_record()
-        self.anchors: dict[int, tuple[Any, Any]] = {}
-        self.gradients: dict[int, Any] = {}
-        self.passes: dict[int, dict[str, Any]] = {}
-        self.loss_scale = 1.0
-        self.comparable: Comparable | None = None
-        self.jittered: set[int] = set()
-        self.first_indices: dict[int, Any] = {}
-        self.work.before.append(self._before)
-        self.work.after.append(self._after)
-        when_imported("torch", self._install)
-        self.lines.start()
-        self.start()
+        self.graphs.active = bool(self.settings["carrying"])
+        self.draws: FixedDraws | None = None
+        when_imported("torch", self._fix_draws)
+        self.tape = Tape(os.path.join(session.spec.tapes, f"{self.settings['tape']} {session.rank}"), session.beat)
+        wishes = Wishes(os.path.join(session.spec.tapes, self.settings["wishes"]))
+        self.route = FastForward(session, self.tape, wishes, self.census, self.coverage)
+        self.route.on_training_end = self._note_state
+        self.lock_step = LockStep(self.work, self.census, self.tape, self.settings["jitter"])
+        self.lock_step.leaders_next = None if self.route.is_leader else self.route.next_update
+        self.lock_step.on_update, self.lock_step.has_optimizer = self._note_update, lambda: bool(self.facts.optimizers)
+        self.printing = Printing(self._moment)
+        self.updates: list[dict[str, Any]] = []
+        self.calls: list[dict[str, Any]] = []
+        self.losses: list[float] = []
+        self.state: dict[str, Any] = {}
+        self.files: list[dict[str, Any]] = []
+        self.opened: set[str] = set()
+        self._changed_names = {os.path.basename(file) for file in self.settings["changed_files"]}
+        self.leaves_autocast_on = self.is_overdue = False
+        self.work.before.append(self._note_loss)
+        self.work.after.insert(0, self._after)
+        if self.settings["role"] == "control":
+            warp_clocks(session.sites)
+        when_imported("torch._dynamo", lambda _: self._choose_eager())
+        threading.Thread(target=self._keep_time, daemon=True).start()
+        sys.addaudithook(self._audit)
+        self.coverage.start()
 
-    def _install(self, torch: Any) -> None:
-        self.comparable = Comparable(torch)
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str | os.PathLike):
+            if os.path.basename(arguments[0]) in self._changed_names:
+                self.opened.add(self.session.sites.user_file(os.path.abspath(arguments[0])) or "")
 
-        @wrap(torch.amp.GradScaler, "scale")
-        def _(scale: Any, scaler: Any, outputs: Any) -> Any:
-            scaled = scale(scaler, outputs)
-            self.loss_scale = scaler.get_scale()
-            return scaled
+    def _fix_draws(self, torch: Any) -> None:
+        self.draws = FixedDraws(torch) if self.settings["fixes_draws"] and not self.session.is_parent else None
 
-        @wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "_reset")
-        def _(reset: Any, iterator: Any, *args: Any, **kwargs: Any) -> None:
-            self.passes.pop(id(iterator), None)
-            reset(iterator, *args, **kwargs)
+    def _choose_eager(self) -> None:
+        """Compiled lines cannot be seen to run, so the first step runs them as they are written."""
+        compiler = sys.modules["torch"].compiler
+        if hasattr(compiler, "set_stance") and not compiler.is_compiling():
+            with contextlib.suppress(RuntimeError):  # within a compiled call
+                is_first = not (self.route.totals.updates or self.route.totals.evaluations > 1)
+                compiler.set_stance("force_eager" if is_first else "default")
 
-        @wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__init__")
-        def _(start: Any, iterator: Any, loader: Any) -> None:
-            self.passes.pop(id(iterator), None)
-            start(iterator, loader)
+    def _keep_time(self) -> None:
+        time.sleep(self.settings["limit_seconds"])
+        self.is_overdue = True
+        time.sleep(GRACE_SECONDS)
+        if not self.session.is_parent:
+            self.session.finish()
 
-        wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index")(self._repeat_first_batch)
+    def _moment(self) -> dict[str, Any]:
+        totals = self.route.totals
+        has_begun = bool(totals.evaluations or totals.training_calls or totals.backwards)
+        return {"update": len(self.updates), "has_begun": has_begun, "changed_lines": self.coverage.latest()}
 
-    def _pass_of(self, iterator: Any) -> dict[str, Any]:
-        if id(iterator) not in self.passes:
-            self.passes[id(iterator)] = {"asked": 0, "batches": []}
-            fact = self.facts.loader(iterator)
-            if fact is not None and len(fact.setdefault("recorded", [])) < 4:
-                fact["recorded"].append(self.passes[id(iterator)])
-        return self.passes[id(iterator)]
-
-    def _repeat_first_batch(self, next_index: Any, iterator: Any) -> Any:
-        """Each pass opens with the same samples, several times. Copied generators and stale workers then show."""
-        record, fact = self._pass_of(iterator), self.facts.loader(iterator)
-        if not fact or fact["is_stream"]:
-            return next_index(iterator)
-        if not record["asked"]:
-            record.update(_read_ahead(iterator))
-        indices = next_index(iterator)
-        record["asked"] += 1
-        first = self.first_indices.setdefault(id(fact), indices)
-        repeats = fact["built"] == 1 and record["asked"] <= REPEATED_BATCHES and isinstance(indices, list)
-        return first if repeats and len(first) == len(indices) else indices
-
-    def _is_anchored(self) -> bool:
-        return self.in_step and self.steps < self.settings["anchored_steps"]
-
-    def _anchor(self) -> None:
-        for parameter in self.facts.parameters():
-            if id(parameter) not in self.anchors:
-                self.anchors[id(parameter)] = parameter, parameter.detach().to("cpu", copy=True)
-
-    def _prepare(self, model: Any) -> None:
-        torch = self.work.torch
-        assert self.comparable
-        self.comparable.is_anchored = self._is_anchored()
-        if size := self.settings.get("jitter"):
-            ready = (p for p in model.parameters() if p.is_floating_point() and not torch.nn.parameter.is_lazy(p))
-            fresh = [p for p in ready if id(p) not in self.jittered]
-            self.jittered.update(map(id, fresh))
-            jitter(torch, fresh, size)
-
-    def _before(self, event: Event) -> None:
-        record = self.record if self.in_step else self.outside
-        if event.kind == "forward":
-            self._prepare(event.subject)
-        if event.kind == "forward" and len(record["inputs"]) < MOST_EVENTS:
-            record["inputs"].append(digest([t for t in tensors_in(event.arguments) if not t.requires_grad]))
-        elif event.kind == "backward":
-            record["losses"] += [_number(tensor.detach().double().mean() / self.loss_scale) for tensor in event.subject]
-        if event.kind in ("backward", "update") and self._is_anchored():
-            self._anchor()
-        if event.kind == "update" and self._is_anchored():
-            scale = getattr(event.subject, "grad_scale", None)  # a fused optimizer unscales for itself
-            parameters = [p for group in event.subject.param_groups for p in group["params"]]
-            self._note_gradients(parameters, 1 if scale is None else scale)
-
-    def _after(self, event: Event) -> None:
-        record = self.record if self.in_step else self.outside
-        if event.kind == "data" and hasattr(event.subject, "__next__") and event.result is not None:
-            self._pass_of(event.subject)["batches"].append(digest(event.result))
-        elif event.kind == "forward" and len(record["outputs"]) < MOST_EVENTS:
-            floats = [t for t in tensors_in(event.result) if t.is_floating_point() and not t.is_nested]
-            record["outputs"] += [_sketch(tensor) for tensor in floats[:1]]
-        elif event.kind == "backward" and self._is_anchored() and not self.facts.optimizers:
-            self._note_gradients(self.facts.parameters(), self.loss_scale)
-
-    def _note_gradients(self, parameters: list[Any], scale: Any) -> None:
-        for parameter in parameters:
-            if parameter.grad is not None:
-                self.gradients[id(parameter)] = _sketch(parameter.grad, float(scale))
+    def enter(self, current: Pass) -> None:
+        self.route.enter(current)
 
     def proceed(self, current: Pass) -> bool:
-        if self.idle_steps:
-            return super().proceed(current)
-        if current.done and current.key in self.settings["carrying"]:
-            self.graphs.look_at_variables(current.key, self.session.compiler.loops.get(current.key))
-        going_on = super().proceed(current)
-        self.graphs.in_step = self.in_step
+        if current.key in self.settings["carrying"]:
+            self._watch_graphs(current)
+        totals = current.notes and current.notes.at_step
+        going_on = self.route.proceed(current)
+        if current.notes and current.notes.at_step is not totals:
+            if self.is_overdue:
+                self.session.finish()
+            if current.notes.kind == "training":
+                self.leaves_autocast_on |= any(map(self.work.torch.is_autocast_enabled, ("cpu", "cuda")))
+            if "torch._dynamo" in sys.modules and current.notes.ran <= 2:
+                self._choose_eager()
         return going_on
 
-    def begin_step(self) -> None:
-        self.lines.start()
-        self.graphs.begin_step()
-        self.record = _new_record()
+    def _watch_graphs(self, current: Pass) -> None:
+        if current.done:
+            self.graphs.look_at_variables(current.key, self.session.compiler.loops.get(current.key))
+        if current.key == self.settings["step"]:
+            self.graphs.begin_step()
 
-    def end_step(self) -> None:
-        torch, parameters = self.work.torch, self.facts.parameters()
-        self.record["random_state"] = global_random_state()
-        self.record["autocast"] = any(torch.is_autocast_enabled(device) for device in ("cpu", "cuda"))
-        self.record["weights"] = digest([_sample(parameter, 4096) for parameter in parameters])
-        if self.steps < self.settings["anchored_steps"]:
-            self.record["gradients"] = [self.gradients.get(id(parameter)) for parameter in parameters]
-            self.record["updates"] = [self._undo_update(parameter) for parameter in parameters]
-            self.gradients.clear()
-        self.records.append(self.record)
+    def leave(self, current: Pass) -> None:
+        self.graphs.in_step &= current.key != self.settings["step"]
+        self.route.leave(current)
 
-    def _undo_update(self, parameter: Any) -> dict[str, Any] | None:
-        if id(parameter) not in self.anchors:
-            return None
-        before = self.anchors[id(parameter)][1]
-        update = _sketch(parameter.detach().cpu() - before)
-        parameter.data.copy_(before)
-        return update
+    def _after(self, event: Event) -> None:
+        totals = self.route.totals
+        if event.kind in ("forward", "backward"):
+            self.session.beat()
+            self.route.itinerary.begin()
+        if event.kind == "backward":
+            self.route.totals = totals._replace(backwards=totals.backwards + 1)
+        elif event.kind == "forward":
+            trains = self.work.torch.is_grad_enabled() and event.subject.training and bool(self.facts.optimizers)
+            counted = "training_calls" if trains else "evaluations"
+            self.route.totals = totals._replace(**{counted: getattr(totals, counted) + 1})
+            if len(self.calls) < MOST_CALLS:
+                self._note_call(event)
+
+    def _note_call(self, event: Event) -> None:
+        given, made = (_plain_tensors(value) for value in (event.arguments, event.result))
+        if outputs := [tensor for tensor in made if tensor.is_floating_point()][:2]:
+            shapes = " to ".join(str(list(tensor.shape)) for tensor in (*given[:1], *outputs))
+            self.calls.append(
+                {
+                    "model": type(event.subject).__name__,
+                    "shapes": shapes,
+                    "training": event.subject.training,
+                    "inputs": [sketch(tensor) for tensor in given[:1]],
+                    "outputs": [sketch(tensor) for tensor in outputs],
+                }
+            )
+
+    def _note_loss(self, event: Event) -> None:
+        if event.kind == "backward" and not event.arguments.get("returns_gradients"):
+            self.losses += [float(each.detach().float().mean()) / self.lock_step.loss_scale for each in event.subject]
+
+    def _note_update(self, parameters: dict[str, Any]) -> None:
+        loss = sum(self.losses) if self.losses else None
+        self.updates.append(
+            {
+                "place": self.route.place(),
+                "time": time.time(),
+                "loss": loss if loss is None or math.isfinite(loss) else None,
+                "is_finite": math.isfinite(loss or 0),
+                "calls": self.calls,
+                "parameters": parameters,
+                "random_state": random_state(),
+                "drew": bool(self.draws and self.draws.after_update()),
+                "changed_lines": self.coverage.latest(),
+            }
+        )
+        self.calls, self.losses = [], []
+        self.route.totals = self.route.totals._replace(updates=len(self.updates))
+
+    def _note_state(self) -> None:
+        """Of every model, also an averaged copy that no optimizer knows. They may be gone when the script ends."""
+        found: defaultdict[str, list[Any]] = defaultdict(list)
+        for model in self.census.models():
+            for module in model.modules():
+                buffers = {n: b for n, b in module._buffers.items() if n not in module._non_persistent_buffers_set}
+                for name, tensor in (*module._parameters.items(), *buffers.items()):
+                    if tensor is not None and not tensor.is_meta and not self.work.torch.nn.parameter.is_lazy(tensor):
+                        found[f"{type(module).__name__}.{name} {form_of(tensor)}"].append(sketch(tensor))
+        self.state = dict(found)
+
+    def close(self, ended: str) -> None:
+        if self.route.is_leader:
+            self.tape.write({"kind": "end", "ended": ended})
+        elif ended == "completed":
+            self.route.note_unfollowed(self.tape.next_update()[1])
+        if ended == "completed" and self.session.rank == 0:
+            self.files = files_written(self.session.spec, self.began)
 
     def result(self) -> dict[str, Any]:
         return {
             **self.facts.result(),
             **self.graphs.result(),
-            "steps": self.steps,
-            "executed": self.lines.executed(),
-            "computed": self.records,
-            "outside_steps": self.outside,
+            "steps": len(self.updates),
+            "executed": self.coverage.executed(),
+            "parameters": self.lock_step.described,
+            "updates": self.updates,
+            "last_calls": self.calls,
+            "last_changed_lines": self.coverage.latest(),
+            "state": self.state,
+            "printed": self.printing.lines,
+            "files": self.files,
+            "skips": self.route.skips,
+            "unreached": self.route.unreached,
+            "opened": sorted(self.opened),
+            "loops": self.route.finished,
+            "undecided": self.route.forecast.undecided(),
+            "passes": self.draws.passes if self.draws else [],
+            "leaves_autocast_on": self.leaves_autocast_on,
+            "outlasted": self.route.outlasted,
         }
 
 
-def _read_ahead(iterator: Any) -> dict[str, Any]:
-    """Count what the sampler would give over the whole pass, of which only the start is run."""
-    batches = list(itertools.islice(iterator._sampler_iter, MOST_BATCHES))
-    iterator._sampler_iter = itertools.chain(batches, iterator._sampler_iter)
-    indices = [index for batch in batches for index in (batch if isinstance(batch, list) else [batch])]
-    in_order = all(isinstance(a, int) and isinstance(b, int) and a < b for a, b in itertools.pairwise(indices))
-    return {"samples": len(indices), "distinct": len(set(map(str, indices))), "in_order": in_order}
-
-
-def _new_record() -> dict[str, Any]:
-    return {"inputs": [], "outputs": [], "losses": []}
-
-
-def _number(tensor: Any) -> float | None:
-    value = float(tensor)
-    return value if math.isfinite(value) else None
-
-
-def _sample(tensor: Any, count: int) -> Any:
-    flat = tensor.detach().to_dense().reshape(-1)
-    return flat[:: (flat.numel() // count) | 1][: 2 * count]  # an odd stride does not stay in one column
-
-
-def _sketch(tensor: Any, scale: float = 1) -> dict[str, Any]:
-    flat = tensor.detach().to_dense().reshape(-1)
-    flat = flat.abs() if flat.is_complex() else flat
-    flat = flat if flat.is_cuda else flat.cpu()  # MPS has no fp64
-    values = (_sample(flat, SKETCH_VALUES).double() / scale).nan_to_num(0, 0, 0).tolist()
-    norm = math.hypot(*(float(part.double().norm()) for part in flat.split(PART_SIZE))) / scale
-    return {"norm": norm if math.isfinite(norm) else None, "values": values}
+def _plain_tensors(value: Any) -> list[Any]:
+    return [tensor for tensor in tensors_in(value) if not (tensor.is_nested or tensor.is_sparse or tensor.is_meta)]
 
 
 observe = Gate

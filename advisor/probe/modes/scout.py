@@ -22,6 +22,7 @@ MOST_ITERATIONS = 3000
 EVALUATION_SECONDS, TRAINING_SECONDS, OUTER_SECONDS = 0.4, 1.5, 2.5
 WORKER_READING_SECONDS = 0.3
 RANK_ITERATIONS, RANK_OUTER_ITERATIONS = 16, 2
+GLANCED_CALLS = 8
 SET_BY_LIGHTNING = ("PYTORCH_NVML_BASED_CUDA_CHECK", "USE_LIBUV")
 FRAMEWORK_VARIABLES = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "XDG_CACHE_HOME")
 
@@ -100,6 +101,8 @@ class Scout(Observer):
             totals[KINDS.index(event.kind)] += 1
             self._note_work(event.kind, now)
         self.totals = tuple(totals)
+        if self.session.settings.get("glances") and (totals[1] or totals[0] >= GLANCED_CALLS):
+            self.session.finish()
         if event.kind == ("update" if self.optimizers else "backward") and len(self.work.open) == 1:
             self.session.loops.library_step()
 

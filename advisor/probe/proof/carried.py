@@ -1,0 +1,234 @@
+"""What a script carries from step to step, and how to move it on over steps that are skipped.
+
+A skipped step is taken to do what the last one did: counters and sums grow by as much, lists get the same items, and
+schedulers step. Conditions then see their real counters, and a mean comes out alike however it is kept.
+"""
+
+import ast
+import contextlib
+import ctypes
+import itertools
+import sys
+import types
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..digests import digest
+from ..sites import Sites
+from .census import Census
+from .sketches import is_tensor
+
+DEEPEST, WIDEST, MOST_PLACES = 5, 64, 4000
+MOST_ADDED_ITEMS = 2_000_000
+LARGEST_SUM = 10_000
+"""A larger tensor is no table of counts."""
+PLAIN_HOLDERS = ("SimpleNamespace", "Namespace")
+
+
+@dataclass
+class Place:
+    value: Any
+    mark: Any
+    """What tells later whether it has changed: a copy of a number, a length, or a tensor's version."""
+    kind: str
+    """`sum`, `product`, `list`, `count`, `scheduler`, or `other` for what cannot be moved on."""
+    assign: Callable[[Any], None]
+
+
+Snapshot = dict[str, Place]
+
+
+class Carried:
+    def __init__(self, sites: Sites, census: Census) -> None:
+        self.sites, self.census = sites, census
+        self._kinds: dict[str, str] = {}
+        self._users: dict[str, bool] = {}
+
+    def learn(self, file: str, tree: ast.AST) -> None:
+        """The names that the code adds to or multiplies. A streak, which another branch resets, is neither."""
+        self._kinds |= dict(_accumulated(tree))
+        for branch in (node for node in ast.walk(tree) if isinstance(node, ast.If) and node.orelse):
+            parts = [*branch.body, *branch.orelse]
+            reset = {_name(p.targets[0]) for p in parts if isinstance(p, ast.Assign) and _is_constant(p.value)}
+            raised = {_name(part.target) for part in parts if isinstance(part, ast.AugAssign)}
+            self._kinds |= dict.fromkeys(reset & raised, "")
+
+    def snapshot(self, library_counters: list[Any]) -> Snapshot:
+        places: Snapshot = {}
+        seen: set[int] = set()
+        pending = deque(self._roots(library_counters))
+        while pending and len(places) < MOST_PLACES:
+            path, kind, value, assign, depth = pending.popleft()
+            if place := _place(value, kind, assign, id(value) in seen):
+                places[path] = place
+            if depth < DEEPEST and id(value) not in seen:
+                pending += ((f"{path}/{name}", *part, depth + 1) for name, *part in self._parts(value, kind))
+            seen.add(id(value))
+        for scheduler in self.census.schedulers():
+            places[f"scheduler {id(scheduler)}"] = Place(scheduler, scheduler.last_epoch, "scheduler", _keep)
+        return places
+
+    def _roots(self, library_counters: list[Any]) -> Iterator[tuple[str, str, Any, Callable[[Any], None], int]]:
+        for frame in self.sites.frames():
+            if frame.f_locals is not frame.f_globals:
+                for name, value in list(frame.f_locals.items()):
+                    path = f"{frame.f_code.co_qualname}/{name}"
+                    yield path, self._kinds.get(name, ""), value, partial(_set_local, frame, name), 0
+        modules = (each for each in list(sys.modules.values()) if self._is_users(getattr(each, "__name__", "")))
+        for holder in (*modules, *(each for each in self.census.modules() if self._is_users(type(each).__module__))):
+            for name, *part in self._members(holder, ""):
+                yield f"{id(holder)}/{name}", *part, 0  # type: ignore[misc]
+        for holder in library_counters:
+            yield f"{id(holder)}", "library", holder, _keep, 0
+
+    def _parts(self, value: Any, kind: str) -> list[tuple[Any, str, Any, Callable[[Any], None]]]:
+        if isinstance(value, dict | list) and len(value) <= WIDEST and kind != "library":
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            put = partial(type(value).__setitem__, value)
+            return [(key, kind or self._kinds.get(key, ""), item, partial(put, key)) for key, item in items]
+        if isinstance(value, types.FunctionType) and self._is_users(value.__module__):
+            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            held = [(name, cell) for name, cell in cells if cell != types.CellType()]
+            own = [(n, self._kinds.get(n, ""), c.cell_contents, partial(setattr, c, "cell_contents")) for n, c in held]
+            return [*own, *self._members(value, "")]
+        if kind == "library":
+            return self._members(value, kind) if hasattr(type(value), "__dataclass_fields__") else []
+        owner = value if isinstance(value, type) else type(value)
+        is_open = self._is_users(owner.__module__) or owner.__name__ in PLAIN_HOLDERS
+        return self._members(value, "") if is_open and not hasattr(owner, "named_parameters") else []
+
+    def _members(self, holder: Any, kind: str) -> list[tuple[Any, str, Any, Callable[[Any], None]]]:
+        members = dict(getattr(holder, "__dict__", {}))
+        slots = () if isinstance(holder, type) else getattr(type(holder), "__slots__", ())
+        members |= {name: getattr(holder, name, None) for name in slots}
+        if isinstance(buffers := members.get("_buffers"), dict):  # a module may count in a buffer
+            members |= {name: b for name, b in buffers.items() if b is not None and not b.is_floating_point()}
+        put = setattr if isinstance(holder, type) or hasattr(holder, "_buffers") else object.__setattr__
+        return [
+            (name, kind or self._kinds.get(name, ""), value, partial(put, holder, name))
+            for name, value in members.items()
+            if not name.startswith("__") and not name.endswith(("_hooks", "_modules", "_parameters", "_buffers"))
+        ]
+
+    def _is_users(self, module: Any) -> bool:
+        if module not in self._users:
+            file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+            self._users[module] = module == "__main__" or bool(isinstance(file, str) and self.sites.user_file(file))
+        return self._users[module]
+
+
+def changed(before: Snapshot, after: Snapshot) -> set[str]:
+    return {path for path, place in after.items() if path in before and _has_changed(before[path], place)}
+
+
+def move_on(before: Snapshot, after: Snapshot, paths: set[str], steps: int) -> dict[str, Any]:
+    """Returns what two versions must agree on, for a later difference to be no doing of the skip."""
+    rates = 0.0
+    for path in sorted(paths):
+        old, new = before[path], after[path]
+        if new.kind == "scheduler":
+            rates += _step(new.value, (new.mark - old.mark) * steps)
+        elif new.kind == "count":
+            deque(itertools.islice(new.value, max(0, new.mark - old.mark) * steps), maxlen=0)
+        elif new.kind == "list" and old.value is new.value and new.mark[0] > old.mark[0]:
+            added = list(new.value)[old.mark[0] :]
+            new.value.extend(added * min(steps, MOST_ADDED_ITEMS // len(added)))
+        elif new.kind in ("sum", "product"):
+            with contextlib.suppress(ArithmeticError, RuntimeError, TypeError, ValueError):  # it has another form now
+                grown = new.value + (new.mark - old.mark) * steps
+                new.assign(grown if new.kind == "sum" else new.value * min(1.0, new.mark / old.mark) ** steps)
+    kept = (after[path] for path in changed(before, after))
+    return {"stores": sum(place.kind == "other" or _holds_more_than_numbers(place) for place in kept), "rates": rates}
+
+
+def _place(value: Any, kind: str, assign: Callable[[Any], None], is_alias: bool) -> Place | None:
+    if type(value) is int and kind == "library":
+        return Place(value, value, "sum", assign)
+    is_array = type(value).__module__ == "numpy" and hasattr(value, "size") and value.dtype.kind in "iuf"
+    if type(value) in (int, float):
+        return Place(value, value, kind, assign) if kind in ("sum", "product") else None
+    if is_tensor(value) and not (value.requires_grad and value.is_leaf) and not (value.is_nested or value.is_sparse):
+        if kind in ("sum", "product") and value.numel() <= LARGEST_SUM:
+            return Place(value, value.detach().clone(), kind, assign)
+        return None if is_alias or value.is_inference() else Place(value, value._version, "other", assign)
+    if is_array and kind in ("sum", "product") and value.size <= LARGEST_SUM:
+        return Place(value, value.copy(), kind, assign)
+    if is_alias:
+        return None
+    if is_array and value.ndim:
+        return Place(value, digest(value.flat[:: max(1, value.size // 1024)]), "other", assign)
+    if type(value) in (list, deque):
+        return Place(value, (len(value), value[-1] if value else None), "list", assign)
+    if isinstance(value, dict | set):
+        return Place(value, len(value), "other", assign)
+    if type(value) is itertools.count and (count := repr(value)[6:-1]).isdigit():
+        return Place(value, int(count), "count", assign)
+    return None
+
+
+def _has_changed(old: Place, new: Place) -> bool:
+    if old.kind != new.kind:
+        return False
+    if new.kind == "list":
+        is_longer = old.value is new.value and new.mark[0] > old.mark[0]
+        has_slid = old.mark[1] is not new.mark[1] and any(item is old.mark[1] for item in list(new.value)[-WIDEST:])
+        return is_longer or has_slid
+    if new.kind in ("sum", "product"):
+        if getattr(old.mark, "shape", ()) not in ((), getattr(new.mark, "shape", ())):
+            return False
+        differs = old.mark != new.mark
+        return bool(differs.any() if hasattr(differs, "any") else differs)
+    return old.value is new.value and old.mark != new.mark
+
+
+def _holds_more_than_numbers(place: Place) -> bool:
+    last = place.mark[1] if place.kind == "list" else 0
+    return not (isinstance(last, int | float) or getattr(last, "shape", None) == ())
+
+
+def _step(scheduler: Any, count: int) -> float:
+    """Returns the sum of the rates that it went through."""
+    total = 0.0
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(count):
+            scheduler.step()
+            total += float(scheduler.optimizer.param_groups[0]["lr"])
+    return total
+
+
+def _set_local(frame: types.FrameType, name: str, value: Any) -> None:
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+
+def _keep(_: Any) -> None:
+    """For what is changed in place."""
+
+
+def _accumulated(tree: ast.AST) -> Iterator[tuple[str, str]]:
+    kinds = {ast.Add: "sum", ast.Sub: "sum", ast.Mult: "product", ast.Div: "product"}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.AugAssign) and type(node.op) in kinds:
+            yield _name(node.target), kinds[type(node.op)]
+        elif isinstance(node, ast.Assign) and isinstance(value := node.value, ast.BinOp) and type(value.op) in kinds:
+            sides = [value.left, value.right] if isinstance(value.op, ast.Add) else [value.left]
+            if ast.unparse(node.targets[0]) in map(ast.unparse, sides):
+                yield _name(node.targets[0]), kinds[type(value.op)]
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "add_":
+            yield _name(node.func.value), "sum"
+
+
+def _name(target: ast.expr) -> str:
+    if isinstance(target, ast.Subscript):
+        key = getattr(target.slice, "value", None)
+        return key if isinstance(key, str) else _name(target.value)
+    return str(getattr(target, "attr", None) or getattr(target, "id", ""))
+
+
+def _is_constant(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant)

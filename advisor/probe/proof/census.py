@@ -1,0 +1,43 @@
+"""Every live module and learning-rate scheduler, in the order in which they were made, however they are held."""
+
+import itertools
+import weakref
+from typing import Any
+
+from ..imports import when_imported
+
+
+class Census:
+    def __init__(self) -> None:
+        self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._schedulers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        when_imported("torch", self._install)
+
+    def _install(self, torch: Any) -> None:
+        _count(torch.nn.Module, self._modules)
+        _count(torch.optim.lr_scheduler.LRScheduler, self._schedulers)
+
+    def modules(self) -> list[Any]:
+        return [module for module in self._modules.values() if "_modules" in vars(module)]
+
+    def models(self) -> list[Any]:
+        """The modules that are part of no other."""
+        modules = [module for module in self.modules() if isinstance(module._modules, dict)]
+        parts = {id(part) for module in modules for part in module._modules.values()}
+        return [module for module in modules if id(module) not in parts]
+
+    def schedulers(self) -> list[Any]:
+        """Those that count their own steps and are not stepped by another that does."""
+        counting = [each for each in self._schedulers.values() if type(getattr(each, "last_epoch", None)) is int]
+        parts = {id(part) for each in counting for part in getattr(each, "_schedulers", ())}
+        return [each for each in counting if id(each) not in parts and "Plateau" not in type(each).__name__]
+
+
+def _count(kind: Any, instances: "weakref.WeakValueDictionary[int, Any]") -> None:
+    numbers = itertools.count()
+
+    def create(cls: type, *_: Any, **__: Any) -> Any:  # unlike `__init__`, it also runs for copies
+        instance = instances[next(numbers)] = super(kind, cls).__new__(cls)
+        return instance
+
+    kind.__new__ = staticmethod(create)

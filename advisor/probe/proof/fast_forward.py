@@ -1,0 +1,251 @@
+"""Takes a run through a long job in a few steps. The leader chooses what to skip, and followers skip the same."""
+
+import math
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..frameworks.followed import COUNTERS, EPOCH
+from ..loops import Observer, Pass
+from ..session import Session
+from . import carried
+from .census import Census
+from .conditions import Condition
+from .course import Course, Totals
+from .coverage import Coverage
+from .draws import random_state
+from .forecast import Forecast, Reading, Stop, Trends
+from .itinerary import GO_ON, Itinerary, Move
+from .skipping import Skipper
+from .tape import Address, Entry, Tape, Wishes
+
+SHORTEST_DRAIN_SECONDS = 1.5
+MOST_LOOPS = 2000
+
+
+class FastForward(Observer):
+    def __init__(self, session: Session, tape: Tape, wishes: Wishes, census: Census, coverage: Coverage) -> None:
+        self.session, self.settings, self.tape, self.wishes = session, session.settings, tape, wishes
+        self.coverage, self.carried = coverage, carried.Carried(session.sites, census)
+        self.forecast, self.skipper = Forecast(), Skipper(session.beat)
+        self.itinerary = Itinerary(self.settings["seconds"], self.settings["whole_seconds"])
+        self.totals = Totals()
+        self.is_leader: bool = self.settings["role"] == "leader"
+        self.on_training_end: Callable[[], None] = lambda: None
+        self.skips: list[dict[str, Any]] = []
+        self.unreached: list[dict[str, Any]] = []
+        """Parts of the job that this run should have reached, and did not."""
+        self.finished: list[dict[str, Any]] = []
+        self.outlasted = False
+        """Whether this follower came to an update after the leader's job had ended."""
+        self._changed_before: dict[str, set[str]] = {}
+        self._working: set[str] = set()
+        self._trainings = self._decisions = 0
+        self._evaluations = 0, 0
+        self._is_skipping = False
+        coverage.on_condition = self._note
+        session.compiler.readers += [coverage.learn, self.carried.learn]
+
+    @property
+    def courses(self) -> list[Course]:
+        return [current.notes for current in self.session.loops.stack if current.notes]
+
+    def place(self) -> list[tuple[int, int | None]]:
+        return [(course.loop.done, course.loop.length()) for course in self.courses]
+
+    def _note(self, condition: Condition, left: float, right: Any) -> None:
+        if not self._is_skipping and (courses := self.courses):
+            for key in self.forecast.note(condition, left, right):
+                for course in courses:
+                    course.trends.in_this_step.setdefault(key, Reading(course.loop.done - 1, left, right))
+
+    def enter(self, current: Pass) -> None:
+        current.notes = Course(current, self.totals, Trends(current.key))
+
+    def proceed(self, current: Pass) -> bool:
+        course: Course | None = current.notes
+        if course and not current.done and current.key in self._working:
+            course.snapshot = self.carried.snapshot(COUNTERS.get(current.key, []))
+        if not course or course.at_step is self.totals or not (kind := course.work_since_step(self.totals)):
+            return True
+        self.session.beat()
+        self._end_step(course, kind)
+        before, course.snapshot = course.snapshot, self.carried.snapshot(COUNTERS.get(current.key, []))
+        moving = carried.changed(before or {}, course.snapshot)
+        steady = moving & self._changed_before.get(current.key, moving)  # a rare event must not be repeated
+        if before is not None:
+            self._changed_before[current.key] = moving
+        stops = self.forecast.stops(course.trends, current.done)
+        self._is_skipping = True
+        try:
+            decision = self._lead(course, stops, before is not None) if self.is_leader else self._follow(course, stops)
+            if decision and decision["skips"]:
+                self._make_up_for(
+                    course,
+                    decision,
+                    stops,
+                    carried.move_on(before or {}, course.snapshot, steady, int(decision["steps"])),
+                )
+        finally:
+            self._is_skipping = False
+        course.at_step, course.step_began_at, course.step_began = self.totals, current.done, time.perf_counter()
+        self.coverage.begin_step()
+        return not (decision and decision["ending"] == "cut")
+
+    def _end_step(self, course: Course, kind: str) -> None:
+        if kind != course.kind:
+            course.kind, course.steps, course.ran, course.seconds = kind, 0, 0, []
+        course.cycle = course.loop.done - course.step_began_at or 1
+        course.steps, course.ran = course.steps + 1, course.ran + 1
+        course.seconds.append(time.perf_counter() - course.step_began)
+        self.forecast.end_step(course.trends, course.cycle, course.loop.length())
+        self._working.add(course.loop.key)
+        for condition in self.forecast.left_behind:
+            self._note_unreached("counter", f"the counter that {condition} tests could not be moved on")
+        self.forecast.left_behind.clear()
+
+    def _address(self, course: Course) -> Address:
+        """Loops are matched by the work done so far, and not by their names or their order in the code."""
+        if self._evaluations[0] != self.totals.updates:
+            self._evaluations = self.totals.updates, 0
+        count = self._trainings if course.kind == "training" else "{} {}".format(*self._evaluations)
+        return course.kind, count, *(each.steps for each in self.courses)
+
+    def _lead(self, course: Course, stops: list[Stop], is_ready: bool) -> Entry:
+        address, left = self._address(course), course.iterations_left
+        move = self._agreed(course, lambda: self._choose(course, address, stops) if is_ready else GO_ON)
+        ranks_agree = _store() is not None
+        patience = math.inf if ranks_agree else max(SHORTEST_DRAIN_SECONDS, 2 * course.step_seconds)
+        taken, ran_out = self.skipper.skip(course.loop, move.iterations, patience) if move.iterations else (0, False)
+        is_cut = move.ends_loop or (taken < move.iterations and not ran_out)
+        decision = {
+            "kind": "decision",
+            "address": address,
+            "skips": move != GO_ON,
+            "steps": (left if is_cut and left is not None else taken) / course.cycle,
+            "ending": "cut" if is_cut else "exhausted" if ran_out else None,
+            "steps_left": None if left is None else math.ceil(left / course.cycle),
+        }
+        self.tape.write(decision)
+        return decision
+
+    def _choose(self, course: Course, address: Address, stops: list[Stop]) -> Move:
+        key = course.loop.key
+        is_whole = key in self.settings["whole"] or (course.kind == "evaluation" and self.settings["whole_evaluation"])
+        if is_whole or course.has_unlike_items or (key == EPOCH and key not in COUNTERS):
+            return GO_ON
+        around = self.courses[:-1]
+        if course.kind == "evaluation" and _store() is not None:  # not every rank may be here, so no clock decides
+            left = course.iterations_left or 0
+            return Move(left - 1) if course.ran > 2 and left > 8 and not course.holds_loops else GO_ON
+        if self.itinerary.move(course, around, stops, []) == GO_ON:
+            return GO_ON
+        time.sleep(min(0.3, 0.05 * course.step_seconds) * self.settings["is_followed_live"])  # for its wishes
+        wished = [course.loop.done + (step - course.steps) * course.cycle for step in self.wishes.within(address[:-1])]
+        return self.itinerary.move(course, around, stops, wished)
+
+    def _agreed(self, course: Course, choose: Callable[[], Move]) -> Move:
+        """Ranks exchange gradients in each step, so they must all skip the same ones. Rank 0 chooses."""
+        store = _store()
+        if store is None or course.kind != "training":
+            return choose()
+        self._decisions += 1
+        if self.session.rank == 0:
+            store.set(f"advisor/{self._decisions}", pickle.dumps(choose()))
+        move: Move = pickle.loads(store.get(f"advisor/{self._decisions}"))
+        return move
+
+    def _follow(self, course: Course, stops: list[Stop]) -> Entry | None:
+        address = self._address(course)
+        for stop in stops if self.settings["role"] == "patched" and self.session.rank == 0 else []:
+            if stop.is_needed:
+                self.wishes.add((*address[:-1], course.steps + (stop.iteration - course.loop.done) // course.cycle))
+        decision = self.tape.find(address)
+        if not decision or not decision["skips"]:
+            return decision
+        left = course.iterations_left
+        if course.kind == "evaluation" and decision["steps_left"] != (left and math.ceil(left / course.cycle)):
+            self._note_unreached("evaluation", "the two versions evaluate in loops of different lengths")
+        if decision["ending"] != "cut":
+            taken, _ = self.skipper.skip(course.loop, round(decision["steps"] * course.cycle))
+            return decision | {"steps": taken / course.cycle}
+        if left is not None and decision["steps_left"] is not None:
+            return decision | {"steps": left / course.cycle}
+        return decision
+
+    def _make_up_for(self, course: Course, decision: Entry, stops: list[Stop], moved: dict[str, Any]) -> None:
+        site = self.session.compiler.loops.get(course.loop.key)
+        where = f"the loop at {site['file']}:{site['line']}" if site else "the trainer's loop"
+        is_cut = decision["ending"] == "cut"
+        reached = course.loop.done + (course.iterations_left or 0) * is_cut
+        for stop in (
+            stop for stop in stops if stop.is_needed and stop.iteration < reached and course.kind == "training"
+        ):
+            self._note_unreached("stop", f"the step at which the condition at {stop.condition} flips was skipped")
+        if is_cut and decision["steps_left"] is None and not (course.is_endless and len(self.courses) == 1):
+            self._note_unreached("length", f"{where} was left before its end, and its length is not known")
+        course.steps += int(decision["steps"])
+        course.has_leapt = True
+        course.snapshot = self.carried.snapshot(COUNTERS.get(course.loop.key, []))
+        self.session.loops.cut.append(course.loop.key)
+        record = {"update": self.totals.updates, "kind": course.kind, "steps": decision["steps"], "loop": where}
+        is_plain = course.kind == "training" or course.is_over_batches
+        self.skips.append(record | moved | {"random_state": random_state(), "is_cut": is_cut, "is_plain": is_plain})
+
+    def next_update(self) -> Entry:
+        """A follower ends where it has lost the leader, since nothing after that could be compared."""
+        entry, passed = self.tape.next_update()
+        self.note_unfollowed(passed)
+        if entry["kind"] == "end":
+            self.outlasted = entry["ended"] == "completed"
+            self.session.finish()
+        return entry
+
+    def note_unfollowed(self, passed: list[Entry]) -> None:
+        for decision in (each for each in passed if each["skips"]):
+            kind = "evaluation" if decision["address"][0] == "evaluation" else "loops"
+            self._note_unreached(kind, "the two versions' loops could not be matched where steps were skipped")
+
+    def leave(self, current: Pass) -> None:
+        course: Course | None = current.notes
+        if not course or not (course.kind or course.work_since_step(self.totals) == "training"):
+            return
+        if course.kind != "evaluation" and course.work_since_step(self.totals) == "training":  # left by `break`
+            self._note_early_end(course)
+            course.steps, course.ran = course.steps + 1, course.ran + 1
+        around = self.courses
+        if around and course.ran > 1 and around[-1].work_since_step(self.totals) == (course.kind or "training"):
+            around[-1].holds_loops = True
+        if course.kind == "evaluation":
+            self._address(course)
+            self._evaluations = self.totals.updates, self._evaluations[1] + 1
+        elif not around:
+            self._trainings += 1
+            self.on_training_end()
+        if len(self.finished) < MOST_LOOPS:
+            record = {"kind": course.kind or "training", "steps": course.steps, "ran": course.ran}
+            self.finished.append(record | {"update": self.totals.updates, "holds_loops": course.holds_loops})
+        current.notes = None
+
+    def _note_early_end(self, course: Course) -> None:
+        """With little training the loss stalls, so early stopping may end the run before the real job would end."""
+        length = course.loop.length() or 0
+        for stop in self.forecast.stops(course.trends, course.loop.done) if self.skips and not self.courses else []:
+            if stop.is_needed and not stop.condition.recurs and stop.iteration < length - 1:
+                self._note_unreached("early end", f"the loop ended before the condition at {stop.condition} flipped")
+
+    def _note_unreached(self, kind: str, reason: str) -> None:
+        if all(each["reason"] != reason for each in self.unreached):
+            self.unreached.append({"update": self.totals.updates, "kind": kind, "reason": reason})
+
+
+def _store() -> Any:
+    distributed = sys.modules.get("torch.distributed")
+    is_shared = distributed and distributed.is_available() and distributed.is_initialized()
+    return (
+        distributed.distributed_c10d._get_default_store()
+        if distributed and is_shared and distributed.get_world_size() > 1
+        else None
+    )

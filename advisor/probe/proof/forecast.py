@@ -1,0 +1,149 @@
+"""Works out at which iterations of a loop a condition will flip, from how its numbers have moved so far."""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .conditions import Condition
+
+OUTCOMES = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq}
+MOST_BOUNDS = 8
+"""A condition in a helper, or in a loop over milestones, is followed apart for each bound that it is given."""
+
+Key = tuple[Condition, float | None]
+
+
+class Reading(NamedTuple):
+    iteration: int
+    left: float
+    right: Any
+
+
+class Stop(NamedTuple):
+    iteration: int
+    condition: Condition
+    is_needed: bool
+    """False for a periodic branch that has run before, though not since something else changed."""
+
+
+@dataclass
+class History:
+    """What one condition has done in the whole run."""
+
+    first: tuple[float, Any]
+    latest: tuple[float, Any]
+    varies: bool = False
+    has_flipped: bool = False
+    stage: int = 0
+    """How many other conditions had flipped when it last came round."""
+
+
+@dataclass
+class Trends:
+    """The first reading of each condition in each step of one pass of a loop."""
+
+    loop: str
+    in_this_step: dict[Key, Reading] = field(default_factory=dict)
+    latest: dict[Key, Reading] = field(default_factory=dict)
+
+
+class Forecast:
+    def __init__(self) -> None:
+        self.histories: dict[Key, History] = {}
+        self.left_behind: list[Condition] = []
+        """Those whose counter stood still while steps were skipped."""
+        self._bounds: Counter[Condition] = Counter()
+        self._slopes: dict[tuple[str, Key], tuple[float, int]] = {}
+        self._erratic: set[tuple[str, Key]] = set()
+        self._stage = 0
+
+    def note(self, condition: Condition, left: float, right: Any) -> list[Key]:
+        keys: list[Key] = [(condition, None)]
+        if type(right) is int and ((condition, right) in self.histories or self._bounds[condition] < MOST_BOUNDS):
+            self._bounds[condition] += (condition, right) not in self.histories
+            keys.append((condition, right))
+        for key in keys:
+            history = self.histories.setdefault(key, History((left, right), (left, right)))
+            if _flips(condition.operator, history.latest, left, right):
+                self._stage += not (condition.recurs or history.has_flipped)
+                history.has_flipped, history.stage = True, self._stage
+            history.varies |= (left, right) != history.first
+            history.latest = left, right
+        return keys
+
+    def end_step(self, trends: Trends, cycle: int, length: int | None) -> None:
+        for key, reading in trends.in_this_step.items():
+            earlier, place = trends.latest.get(key), (trends.loop, key)
+            if earlier and place not in self._erratic:
+                moved, apart = _gap(key, reading) - _gap(key, earlier), reading.iteration - earlier.iteration
+                slope, seen = self._slopes.get(place, (moved / apart, 0))
+                if math.isclose(moved, slope * apart, rel_tol=1e-6, abs_tol=1e-12):
+                    self._slopes[place] = slope, seen + 1
+                elif seen < 2 and earlier.iteration == 0 and apart > cycle:  # the first step came after idle ones
+                    del self._slopes[place]
+                else:
+                    due = [
+                        stop for stop in self._stops(trends, key) if stop.is_needed and stop.iteration < (length or 0)
+                    ]
+                    self.left_behind += [key[0]] * bool(due and apart > cycle and moved == slope * cycle)
+                    self._erratic.add(place)
+            trends.latest[key] = reading
+        trends.in_this_step = {}
+
+    def stops(self, trends: Trends, start: int) -> list[Stop]:
+        found = (stop for key in trends.latest for stop in self._stops(trends, key) if stop.iteration >= start)
+        return sorted(found, key=lambda stop: stop.iteration)
+
+    def _stops(self, trends: Trends, key: Key) -> Iterator[Stop]:
+        condition, history, reading = key[0], self.histories[key], trends.latest[key]
+        slope, seen = self._slopes.get((trends.loop, key), (0, 0))
+        is_whole = type(_gap(key, reading)) is int
+        if not slope or (trends.loop, key) in self._erratic or not (is_whole or seen > 1):
+            return
+        comes_again = condition.operator == "%" and history.stage < self._stage
+        if history.has_flipped and not comes_again and condition.operator != "in":
+            return
+        target = _target(condition.operator, history.latest, slope, is_whole)
+        ahead = -1 if target is None else (target - _gap(key, reading)) / slope
+        if 0 <= ahead < math.inf:
+            is_needed = not history.has_flipped or (condition.operator == "in" and len(reading.right) <= MOST_BOUNDS)
+            for iteration in {math.floor(ahead + 1e-9), math.ceil(ahead + (-1e-9 if is_whole else 1e-6))}:
+                yield Stop(reading.iteration + iteration, condition, is_needed)
+
+    def undecided(self) -> list[dict[str, Any]]:
+        """Comparisons with a fixed bound that never came out the other way."""
+        return [
+            {"file": each.file, "line": each.line, "test": each.operator, "bound": bound[0], "varies": history.varies}
+            | {"code": each.code}
+            for (each, variant), history in self.histories.items()
+            if variant is None and not history.has_flipped and each.operator in OUTCOMES
+            if (bound := [b for a, b in zip(history.first[::-1], history.latest[::-1], strict=True) if a == b])
+            if math.isfinite(bound[0])
+        ]
+
+
+def _gap(key: Key, reading: Reading) -> float:
+    """The quantity that moves towards a flip."""
+    gap: float = reading.left if key[0].operator in ("%", "in") else reading.left - reading.right
+    return gap
+
+
+def _flips(symbol: str, earlier: tuple[float, Any], left: float, right: Any) -> bool:
+    if symbol == "%":
+        return bool(right and left and left % right == 0)
+    if symbol == "in":
+        return (left in right) != (earlier[0] in earlier[1])
+    return bool(OUTCOMES[symbol](left, right) != OUTCOMES[symbol](*earlier))
+
+
+def _target(symbol: str, latest: tuple[float, Any], slope: float, is_whole: bool) -> float | None:
+    left, right = latest
+    if symbol == "%":
+        return (left // right + 1) * right if slope > 0 and right > 1 else None
+    if symbol == "in":
+        return next((member for member in right[:: 1 if slope > 0 else -1] if (member - left) * slope > 0), None)
+    goes_past = symbol in (("<=", ">") if slope > 0 else (">=", "<"))
+    return math.copysign(1, slope) if goes_past and is_whole else 0

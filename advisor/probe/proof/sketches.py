@@ -1,0 +1,55 @@
+"""A few numbers that stand for a whole tensor, so that two runs can be compared without keeping their tensors."""
+
+import math
+import sys
+from typing import Any
+
+BINS = 13
+"""A prime, so that a bin does not follow one column."""
+PART_SIZE = BINS * 2**18
+"""Values widened at a time, since the model may fill the card."""
+
+Sketch = tuple[float | None, list[float]]
+"""The norm, or None if a value is not finite, and the sum of every thirteenth value from each start."""
+
+
+def sketch(tensor: Any, scale: float = 1) -> Sketch:
+    flat = local(tensor).detach()
+    flat = (flat.dequantize() if flat.is_quantized else flat.to_dense()).reshape(-1)
+    flat = flat.abs() if flat.is_complex() else flat
+    flat = flat if flat.is_cuda else flat.cpu()  # MPS has no fp64
+    norm, sums = _folded(flat)
+    if not math.isfinite(norm):
+        return None, _folded(flat.double().nan_to_num(0, 0, 0))[1]
+    return norm / scale, [value / scale for value in sums]
+
+
+def _folded(flat: Any) -> tuple[float, list[float]]:
+    torch = sys.modules["torch"]
+    norm, sums = 0.0, [0.0] * BINS
+    for start in range(0, len(flat), PART_SIZE):
+        part = torch.constant_pad_nd(
+            flat[start : start + PART_SIZE].double(), (0, -min(len(flat) - start, PART_SIZE) % BINS)
+        )
+        norm = math.hypot(norm, float(part.dot(part)) ** 0.5)
+        sums = [a + b for a, b in zip(sums, part.view(-1, BINS).sum(0).tolist(), strict=True)]
+    return norm, sums
+
+
+def change(before: Sketch, after: Sketch) -> Sketch:
+    """The sums are linear, so this needs no copy of the tensor as it was."""
+    sums = [b - a for a, b in zip(before[1], after[1], strict=True)]
+    return None if after[0] is None else math.hypot(*sums), sums
+
+
+def local(tensor: Any) -> Any:
+    """This rank's part of a sharded tensor."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(type(value), "grad_fn")
+
+
+def form_of(tensor: Any) -> str:
+    return f"{list(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"

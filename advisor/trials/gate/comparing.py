@@ -1,0 +1,131 @@
+"""One comparison of two versions, with as many runs as it takes to be sure of it."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from advisor.launch.run import OutOfTime, RunFailed
+from advisor.model.gating import GateRun
+from advisor.model.job import Job
+from advisor.trials.gate import judging
+from advisor.trials.gate.deviations import Deviation, Kind
+from advisor.trials.gate.judging import OF_GRADIENTS, Excess, Noise, Tolerance
+from advisor.trials.gate.runs import GateRuns, Lead, Part, Ranks
+
+MOST_ROUNDS = 5
+USUAL_JITTER = 2**-20
+
+
+class PatchedFailed(RunFailed):
+    """The patched script hung or was killed."""
+
+
+@dataclass
+class Comparison:
+    old: Ranks
+    new: Ranks
+    found: list[Deviation] = field(default_factory=list)
+    excesses: list[Excess] = field(default_factory=list)
+    noise: Noise = field(default_factory=Noise)
+
+    @property
+    def is_exact(self) -> bool:
+        return not any(each.kind not in ("printed", "saved text", "saved bytes", "loss") for each in self.found)
+
+
+@dataclass
+class Comparer:
+    runs: GateRuns
+    before: Job
+    patched: Part
+
+    def compare(self, tolerances: dict[Kind, Tolerance], fixes_draws: bool, is_final: bool) -> Comparison:
+        """Unless it `is_final`, a gross difference is not looked into."""
+        for _ in range(MOST_ROUNDS):
+            lead = self.runs.lead(self.before, fixes_draws)
+            comparison = self._once(lead, tolerances, is_final)
+            has_time = lead.seconds * (1.1 if self.runs.at_once > 1 else 3) < self.runs.seconds_left
+            if not has_time or not self._has_a_remedy(comparison, tolerances):
+                break
+            self.runs.forget(lead)
+        return comparison
+
+    def repeats_itself(self) -> bool:
+        """Whether two runs of the original have the same bits. On a GPU they often do not."""
+        lead = self.runs.lead(self.before)
+        old, again = self.runs.of(lead, lead.leader), self.runs.of(lead, Part("control", self.before))
+        return Comparison(old, again, judging.deviations(old[0], again[0])).is_exact
+
+    def _once(self, lead: Lead, tolerances: dict[Kind, Tolerance], is_final: bool) -> Comparison:
+        likely = [self.patched, *[Part("control", self.before, USUAL_JITTER)] * (tolerances is judging.ROUNDING)]
+        old = self.runs.of(lead, lead.leader, likely)
+        if old[0].error:
+            return Comparison(old, old)
+        try:
+            new = self.runs.of(lead, self.patched, likely[1:])
+        except RunFailed as error:
+            raise PatchedFailed(str(error)) from error
+        if new[0].error:
+            return Comparison(old, new)
+        ranks = [self._judge(lead, a, b, tolerances, is_final) for a, b in zip(old, new, strict=False)]
+        worst = max(
+            ranks, key=lambda each: (any(not e.doubt for e in each.excesses), bool(each.excesses), not each.is_exact)
+        )
+        others = [(a, b) for a, b in zip(old, new, strict=False) if a is not worst.old[0]]
+        worst.old, worst.new = worst.old + [a for a, _ in others], worst.new + [b for _, b in others]
+        return worst
+
+    def _judge(
+        self, lead: Lead, old: GateRun, new: GateRun, tolerances: dict[Kind, Tolerance], is_final: bool
+    ) -> Comparison:
+        comparison = Comparison([old], [new], judging.deviations(old, new))
+        jitter = max(map(judging.unit_roundoff, (old, new) if tolerances is judging.PRECISION else (old,)))
+        for sign in (1, -1, 0):
+            comparison.excesses = judging.excesses(comparison.found, tolerances, comparison.noise, old, new)
+            is_gross = any(each.deviation.kind == "loss" and each.deviation.size > 1e-2 for each in comparison.excesses)
+            if not (sign and comparison.excesses) or (is_gross and not is_final):
+                break
+            if sign < 0 and not _may_be_a_flip(comparison):
+                break
+            control = self._control(lead, Part("control", self.before, sign * jitter), old.rank)
+            if control:
+                comparison.noise.add(old, control)
+            elif sign < 0:
+                reason = "a ReLU or a maximum may have flipped under rounding, and no time was left to test that"
+                comparison.excesses = [Excess(each.deviation, each.doubt or reason) for each in comparison.excesses]
+                break
+        return comparison
+
+    def _control(self, lead: Lead, part: Part, rank: int) -> GateRun | None:
+        if lead.made(part) or 0.8 * lead.seconds < self.runs.seconds_left:
+            with contextlib.suppress(OutOfTime, RunFailed):
+                return next((run for run in self.runs.of(lead, part) if run.rank == rank and not run.error), None)
+        return None
+
+    def _has_a_remedy(self, comparison: Comparison, tolerances: dict[Kind, Tolerance]) -> bool:
+        """Changes how the next runs are made, where that may settle what these left open."""
+        runs, old, new = self.runs, comparison.old[0], comparison.new[0]
+        if old.error:
+            runs.whole |= set(old.cut[-1:])
+            return bool(old.cut)
+        if comparison.noise.is_no_repeat(tolerances) and not runs.overrides_seeds:
+            runs.overrides_seeds = True  # the script seeds itself from the clock
+            runs.forget_all()
+            return True
+        if any(not each.doubt for each in comparison.excesses):
+            return False
+        is_unsettled = bool(comparison.excesses or new.error)
+        evaluates_apart = any(each.kind == "evaluation" for each in new.unreached)
+        if not runs.whole_evaluation and (evaluates_apart or (is_unsettled and any(not s.is_plain for s in old.skips))):
+            runs.whole_evaluation = True
+            return True
+        return any(each.kind == "stop" for each in new.unreached) and not old.unreached
+
+
+def _may_be_a_flip(comparison: Comparison) -> bool:
+    """A few small jumps in gradients or in a count, as when a value lies on a threshold. The second control moves
+    every weight the other way, so one of the two crosses that threshold too."""
+    jumps = [each.deviation for each in comparison.excesses]
+    steps = {each.update for each in jumps}
+    are_small = all(each.size < (0.3 if each.kind in OF_GRADIENTS else 0.03) for each in jumps)
+    are_jumps = all(each.kind in (*OF_GRADIENTS, *judging.LEFT_BEHIND) for each in jumps)
+    return are_small and are_jumps and len(steps) <= max(1, len(comparison.old[0].updates) // 5)

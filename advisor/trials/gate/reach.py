@@ -1,0 +1,89 @@
+"""What a comparison covered of the job and of the patch, and what it could not reach."""
+
+from collections import Counter
+from itertools import groupby
+
+from advisor.model.base import Site
+from advisor.model.gating import GateRun
+from advisor.model.job import Job
+from advisor.model.report import Coverage, Lines
+from advisor.patching.changed_lines import ChangedLines, CodeLine, code_lines, content_of
+
+MOST_RANGES = 200
+
+
+def lines_not_run(changed: ChangedLines, old: list[GateRun], new: list[GateRun]) -> tuple[list[Site], list[Site]]:
+    """New lines that did not run, and removed ones that the original did not run. A line that only moved is neither."""
+    added = [each for each in changed.added if not _ran(each, new)]
+    removed = [each for each in changed.removed if not _ran(each, old)]
+    moved = Counter(each.text for each in added) & Counter(each.text for each in removed)
+    opened = {file for run in new for file in run.opened}
+    return (
+        [Site(file=each.file, line=each.line) for each in added if each.text not in moved]
+        + [Site(file=file, line=1) for file in changed.other_files if file not in opened],
+        [
+            Site(file=each.file, line=each.line)
+            for each in removed
+            if each.text not in moved and not each.function_is_gone
+        ],
+    )
+
+
+def _ran(line: CodeLine, ranks: list[GateRun]) -> bool:
+    return any(line.line in run.executed.get(line.file, ()) for run in ranks)
+
+
+def shortfalls(old: GateRun, new: GateRun) -> list[str]:
+    """Why runs that agree do not speak for the whole job."""
+    reasons = [each.reason for each in (*old.unreached, *new.unreached)]
+    if old.ended != "completed" or new.ended != "completed":
+        reasons.append(f"time ran out after {len(new.updates)} updates, before the end of the script")
+    reasons += [f"the recording is incomplete, by a fault of the probe: {each}" for each in (*old.faults, *new.faults)]
+    if old.skips:
+        reasons += _undecided(old, new)
+    if not (old.updates or _share_a_call(old, new) or old.files or any(each.has_begun for each in old.printed)):
+        reasons.append("the job makes no update, prints nothing and saves nothing that could be compared")
+    return list(dict.fromkeys(reasons))
+
+
+def _share_a_call(old: GateRun, new: GateRun) -> bool:
+    before, after = (Counter((call.model, call.shapes) for call in run.last_calls) for run in (old, new))
+    return bool(before) and before == after
+
+
+def _undecided(old: GateRun, new: GateRun) -> list[str]:
+    """A changed bound on a value that only the whole job produces, such as a patience or a target loss."""
+    known = {(each.test, each.bound) for each in old.undecided}
+    codes = {each.code for each in old.undecided}
+    return [
+        f"the condition at {each.file}:{each.line} is new or has another bound, and never came out the other way"
+        for each in new.undecided
+        if (each.test, each.bound) not in known and (each.varies or each.code in codes)
+    ]
+
+
+def coverage_of(old: GateRun, new: list[GateRun], patched: Job) -> Coverage:
+    epochs = [each for each in old.loops if each.kind == "training" and each.holds_loops]
+    main = max(epochs, key=lambda each: each.steps, default=None)
+    return Coverage(
+        updates=min(len(old.updates), len(new[0].updates)),
+        is_whole=not old.skips and old.ended == new[0].ended == "completed",
+        epochs=main and main.steps,
+        epochs_visited=main and main.ran,
+        reached_end=old.ended == new[0].ended == "completed",
+        is_endless=any(each.is_cut and each.kind == "training" and not each.steps for each in old.skips),
+        printed_lines=len(old.printed),
+        files=[file.name for file in old.files if not file.digest],
+        unread_files=[file.name for file in old.files if file.digest],
+        never_ran=_never_ran(new, patched)[:MOST_RANGES],
+    )
+
+
+def _never_ran(ranks: list[GateRun], job: Job) -> list[Lines]:
+    ranges = []
+    for file in ranks[0].sources:
+        ran = {line for run in ranks for line in run.executed.get(file, ())}
+        for has_run, group in groupby(code_lines(file, content_of(job.root, job.files, file)), key=ran.__contains__):
+            lines = list(group)
+            ranges += [] if has_run else [Lines(file=file, line=lines[0], count=lines[-1] - lines[0] + 1)]
+    return ranges
