@@ -10,16 +10,31 @@ __all__ = [
     "Change",
     "ModelProfile",
     "Result",
+    "Verified",
     "analyze_trace",
     "apply",
     "check",
     "load",
     "profile",
     "undo",
+    "verify",
 ]
 
 if TYPE_CHECKING:
-    from advisor.api import AdvisorError, Change, ModelProfile, Result, analyze_trace, apply, check, load, profile, undo
+    from advisor.api import (
+        AdvisorError,
+        Change,
+        ModelProfile,
+        Result,
+        Verified,
+        analyze_trace,
+        apply,
+        check,
+        load,
+        profile,
+        undo,
+        verify,
+    )
 
 
 class _CheckModule(ModuleType):

@@ -13,23 +13,26 @@ from advisor.jobs import job_for
 from advisor.model.base import AdvisorError
 from advisor.model.job import Tier
 from advisor.model.profile import ModelProfile
-from advisor.model.report import Report, Speedup
+from advisor.model.report import Report, Speedup, Verified
 from advisor.patching import apply as patching
 from advisor.patching.apply import Change
 from advisor.settings import settings_for
 from advisor.trace import run_trace
+from advisor.verifying import Request, run_verify
 
 __all__ = [
     "AdvisorError",
     "Change",
     "ModelProfile",
     "Result",
+    "Verified",
     "analyze_trace",
     "apply",
     "check",
     "load",
     "profile",
     "undo",
+    "verify",
 ]
 
 PathLike = str | os.PathLike[str]
@@ -92,6 +95,38 @@ def check(
     if report.interrupted:
         raise KeyboardInterrupt(f"What was measured so far is in {folder}.")
     return _result(report, folder)
+
+
+def verify(
+    script: PathLike,
+    arguments: Sequence[object] = (),
+    *,
+    patch: PathLike | None = None,
+    against: str | None = None,
+    allow: Sequence[str] = (),
+    timing: bool = True,
+    module: bool = False,
+    out: PathLike | None = None,
+    budget: float | None = None,
+    timeout: float | None = None,
+    isolation: Tier | None = None,
+    nproc_per_node: int | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Verified:
+    """Prove that a patch file, or the working tree against a git revision, keeps the result of the whole job."""
+    given = {"budget": budget, "timeout": timeout, "isolation": isolation, "nproc_per_node": nproc_per_node}
+    settings = settings_for(Path.cwd(), **given)
+    report, folder = run_verify(
+        job_for(os.fspath(script), _words(arguments, "arguments"), module, settings.nproc_per_node),
+        Request(None if patch is None else Path(patch), against, _words(allow, "allow"), timing),
+        out=Path(out) if out else None,
+        budget=settings.budget,
+        timeout=settings.timeout,
+        isolation=settings.isolation,
+        progress=progress,
+    )
+    assert report.verification
+    return report.verification.answer(folder.resolve())
 
 
 def analyze_trace(*traces: PathLike, out: PathLike | None = None) -> Result:

@@ -105,8 +105,6 @@ def verify(
 
     It exits with 0 for `same`, 3 for `different` and 4 for `unproved`. None of your files is changed.
     """
-    import json
-
     from advisor.jobs import nodes_for
     from advisor.rendering import print_report
     from advisor.verifying import Request, run_verify
@@ -117,11 +115,12 @@ def verify(
     work = partial(run_verify, job, Request(patch, against, _names(allow), not no_timing), out=out)
     report, folder = _on_nodes(work, job, nodes, settings)
     assert report.verification
+    answer = report.verification.answer(folder)
     if as_json:
-        print(json.dumps(report.verification.answer() | {"report": str(folder)}))
+        print(answer.model_dump_json())
     else:
         print_report(report, folder, "terminal")
-    raise typer.Exit(VERDICT_STATUSES[report.verification.gate.verdict or "unproved"])
+    raise typer.Exit(VERDICT_STATUSES[answer.verdict])
 
 
 @app.command()

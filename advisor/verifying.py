@@ -1,5 +1,6 @@
 """Puts anyone's change through the gate, times it, and writes the report."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -122,7 +123,7 @@ def _gate(prober: Prober, after: Job, glance: Scouting, claim: Claim) -> tuple[G
     launcher = prober.launcher
     fits_host = 2 * RUNS_AT_ONCE * prober.job.ranks * glance.peak_bytes < psutil.virtual_memory().available
     fits_card = 2 * RUNS_AT_ONCE * (glance.peak_device_bytes or 0) <= (glance.device_capacity_bytes or 0)
-    pace = Pace(seconds=10**9, whole_seconds=10**9, start_seconds=glance.setup_seconds)
+    pace = Pace(seconds=math.inf, whole_seconds=math.inf, start_seconds=glance.setup_seconds)
     gate = Gate(launcher, pace, RUNS_AT_ONCE if fits_host and fits_card else 1)
     while True:
         try:

@@ -15,8 +15,10 @@ from advisor.launch.launcher import Launcher
 from advisor.model.base import Edit
 from advisor.model.job import Job
 from advisor.model.report import Summary
+from advisor.patching.changed_lines import changed_lines
 from advisor.probing import Prober
 from advisor.trials.bench import Bench
+from advisor.trials.gate import Claim, Gate, Pace
 
 
 def write(folder, script=None, **files):
@@ -59,6 +61,21 @@ class Lab:
         evidence, summary = gather_evidence(Prober(self.launcher, job, lambda _: None), self.launcher.scratch / "trace")
         return Probe(self, evidence, summary)
 
+    def compare(self, script, *replacements, allow=(), seconds=0, ranks=1):
+        """The gate's result for a script with some of its text replaced. With no seconds, it skips all that it may."""
+        write(self.folder, script)
+        text = (self.folder / "train.py").read_text()
+        for old, new in zip(replacements[::2], replacements[1::2], strict=True):
+            assert old in text
+            text = text.replace(old, new)
+        self.launcher.deadline = None
+        self.launcher.start_forking()
+        before = Job("train.py", (), self.folder.resolve(), self.folder.resolve(), ranks=ranks)
+        after = replace(before, files={"train.py": text.encode()})
+        changed = changed_lines(before.root, {}, after.files)
+        gate = Gate(self.launcher, Pace(seconds, seconds, limit_seconds=60))
+        return gate.check(before, after, Claim(["rounding", *allow], changed, changed))
+
 
 @dataclass
 class Probe:
@@ -95,7 +112,10 @@ class Probe:
         return self.evidence.project.patched(fix.edits)[file].decode()
 
     def bench(self):
-        return Bench(self.lab.launcher, self.evidence.live)
+        """Its gate spends no time on steps that it need not visit."""
+        bench = Bench(self.lab.launcher, self.evidence.live)
+        bench.gate.runs.pace = replace(bench.gate.runs.pace, seconds=0, whole_seconds=0)
+        return bench
 
     def gate(self, fix):
         return self.bench().check([], fix)

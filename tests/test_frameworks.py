@@ -192,7 +192,7 @@ def test_lightning_workers_are_set_where_the_data_module_gets_them(lightning):
 
 def test_the_gate_sees_gradients_made_in_lightnings_closure(lightning):
     run = lightning.bench().gate.run(lightning.evidence.job)
-    assert all(run.computed[1].gradients)
+    assert run.parameters and all(moved.gradient.norm for moved in run.updates[1].parameters.values())
 
 
 def test_the_older_import_with_max_steps_and_a_checkpoint_that_was_not_due(lab):

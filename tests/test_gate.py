@@ -1,8 +1,11 @@
 """The gate itself must refuse bad patches, whatever class they claim."""
 
+from dataclasses import replace
+
 import pytest
 
 from advisor.engine.outcomes import Candidate
+from advisor.trials.bundles import as_one_fix
 from advisor.trials.search import Search
 from harness import Lab, planted
 
@@ -35,12 +38,17 @@ SCRIPT = """
     model = Net()
     loader = DataLoader(Noisy(), batch_size=8, shuffle=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 20)
     for epoch in range(30):
         for x, y in loader:
             optimizer.zero_grad()
             loss = (model(x) - y).square().mean()
             loss.backward()
             optimizer.step()
+        scheduler.step()
+        with torch.no_grad():
+            errors = [model(torch.full((2, 8), value)).abs().mean() for value in (0.1, 0.5, 0.9)]
+        print(f"epoch {epoch} error {sum(errors) / len(errors):.4f}")
         torch.save(model.state_dict(), "last.pt")
     flat = model.body.weight.view(-1)
 """
@@ -79,13 +87,17 @@ BAD = {
         "random-stream",
         "self.body(x).relu()",
         "self.body(x).relu().detach()",
-        "Gradients",
+        "Same result",
     ),
     "another learning rate": ("rounding", "lr=0.01", "lr=0.012", "Same result"),
     "rounding, called exact": ("exact", "square().mean()", "square().div(3).mean() * 3", "Same result"),
     "autocast around the whole loop": ("precision", "for epoch", AUTOCAST, "Loss"),
-    "renamed checkpoint keys": ("exact", "model.state_dict()", RENAMED, "Checkpoints"),
-    "an edit with no effect": ("exact", "return 1\n", "return 2\n", "Took effect"),
+    "renamed checkpoint keys": ("exact", "model.state_dict()", RENAMED, "Output"),
+    "always the first batch": ("exact", "x, y in loader", "x, y in [next(iter(loader))] * 32", "Same result"),
+    "a scheduler left out": ("exact", "scheduler.step()", "pass", "Same result"),
+    "fewer epochs": ("exact", "range(30)", "range(3)", "Same result"),
+    "a mean turned into a sum": ("rounding", "sum(errors) / len(errors)", "sum(errors)", "Output"),
+    "an edit with no effect": ("exact", "return 1\n", "return 2\n", "Changed lines"),
     "a crash after the last epoch": ("rounding", "model = Net()", STRIDED, "Runs"),
 }
 
@@ -96,6 +108,34 @@ def test_a_bad_patch_is_refused(probe, bench, name):
     result = bench.check([], planted(probe, effect, old, new))
     assert not result.passed
     assert check in [each.name for each in result.checks if not each.passed]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(".relu()", ".relu() * 1.01"), ("lr=0.01", "lr=0.011"), ("0.1 * torch", "0.2 * torch")]
+)
+def test_workers_hide_no_other_change(probe, bench, old, new):
+    fixes = [
+        planted(probe, "random-stream", "shuffle=True", "shuffle=True, num_workers=2"),
+        planted(probe, "exact", old, new),
+    ]
+    assert not bench.check([], as_one_fix(fixes)).passed
+
+
+def test_a_line_that_did_not_run_is_named_unless_it_is_a_precaution(probe, bench):
+    dead, live = (
+        planted(probe, "exact", "return 1\n", "return 2\n"),
+        planted(probe, "exact", "optimizer.zero", "model.zero"),
+    )
+    result = bench.check([], as_one_fix([dead, live]))
+    assert (result.verdict, str(result.not_run[0])) == ("unproved", "train.py:23")
+    result = bench.check([], as_one_fix([replace(dead, precautions=dead.edits), live]))
+    assert result.passed and [lines.line for lines in result.coverage.never_ran] == [23]
+
+
+def test_a_deterministic_job_is_not_called_random(lab):
+    probe = lab.probe(SCRIPT.replace(" + 0.1 * torch.randn(8)", "").replace("shuffle=True", "shuffle=False"))
+    workers = "num_workers=2, persistent_workers=True"
+    assert probe.gate(planted(probe, "random-stream", "shuffle=False", workers)).effect == "exact"
 
 
 @pytest.mark.parametrize(

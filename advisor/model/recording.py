@@ -1,4 +1,4 @@
-"""What the survey records, and the part of it that a gate run records too. A `stack` lists the user's frames, innermost first."""
+"""What the survey records, and a gate run in part. A `stack` lists the user's frames, innermost first."""
 
 from itertools import pairwise
 from typing import Literal

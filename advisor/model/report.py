@@ -1,7 +1,8 @@
 """`report.json`. Every number is measured, and None means that it was not."""
 
 from datetime import datetime
-from typing import Any, Literal
+from pathlib import Path
+from typing import Literal
 
 from advisor.model.base import Edit, Effect, Record, Site
 from advisor.model.profile import Phases, Profile
@@ -103,6 +104,22 @@ class GateResult(Record):
     coverage: Coverage | None = None
 
 
+class Verified(Record):
+    """What `verify` found. `advisor verify --json` prints the same fields."""
+
+    verdict: Sameness
+    effect: Effect | None
+    """The strictest class that holds. None unless the verdict is `same`."""
+    first_difference: Difference | None
+    not_run: list[Site]
+    reasons: list[str]
+    speedup: Speedup | None
+    measurement: Measurement | None
+    coverage: Coverage | None
+    report: Path
+    """The report's folder."""
+
+
 class Verification(Record):
     """What `advisor verify` found."""
 
@@ -111,17 +128,19 @@ class Verification(Record):
     gate: GateResult
     measurement: Measurement | None = None
 
-    def answer(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        gate = self.gate.model_dump(mode="json")
-        speedup = self.measurement and self.measurement.speedup
-        return {
-            **{name: gate[name] for name in ("verdict", "first_difference", "not_run", "coverage")},
-            "effect": self.gate.effect if self.gate.passed else None,
-            "reasons": [check.detail for check in self.gate.checks if not check.passed],
-            "speedup": speedup.model_dump() if speedup else None,
-            "measurement": self.measurement and self.measurement.model_dump(mode="json"),
-        }
+    def answer(self, folder: Path) -> Verified:
+        gate = self.gate
+        return Verified(
+            verdict=gate.verdict or "unproved",
+            effect=gate.effect if gate.passed else None,
+            first_difference=gate.first_difference,
+            not_run=gate.not_run,
+            reasons=[check.detail for check in gate.checks if not check.passed],
+            speedup=self.measurement.speedup if self.measurement else None,
+            measurement=self.measurement,
+            coverage=gate.coverage,
+            report=folder,
+        )
 
 
 class Trial(Record):

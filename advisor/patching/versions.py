@@ -1,4 +1,4 @@
-"""The two versions that `advisor verify` compares, from a patch file or a git revision. No file of the user's is written."""
+"""The two versions that `advisor verify` compares, from a patch file or a git revision."""
 
 import os
 import shutil

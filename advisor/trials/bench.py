@@ -28,7 +28,7 @@ MOST_GATE_RUNS_AT_ONCE = 3
 CONTEXT_BYTES = 10**9
 GATE_SECONDS, WHOLE_JOB_SECONDS = 10, 2.5
 """What a gate run may take to visit every epoch, and to run every step. It takes longer only to reach a condition."""
-USUAL_GATE_STEPS = 9
+USUAL_GATE_STEPS, MOST_GATE_STEPS = 9, 60
 
 
 @dataclass
@@ -44,7 +44,11 @@ class Bench:
 
     def __post_init__(self) -> None:
         plan = self.probed.plan
-        pace = Pace(GATE_SECONDS, WHOLE_JOB_SECONDS, self.start_seconds, plan.step, carrying_loops(plan))
+        limit = (
+            2 * (self.start_seconds + plan.first_step_seconds + GATE_SECONDS)
+            + MOST_GATE_STEPS * plan.cycle * plan.step_seconds
+        )
+        pace = Pace(GATE_SECONDS, WHOLE_JOB_SECONDS, self.start_seconds, limit, plan.step, carrying_loops(plan))
         self.gate = Gate(self.launcher, pace, self._gate_runs_at_once(), plan.whole)
 
     def _gate_runs_at_once(self) -> int:

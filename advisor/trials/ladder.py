@@ -14,6 +14,7 @@ from advisor.patching.source import Declined
 from advisor.trials import bundles, costs, race
 from advisor.trials.attempts import Attempt, Budget
 from advisor.trials.bench import Bench
+from advisor.trials.gate import WHOLE_JOB
 from advisor.trials.timing import Comparison, SideFailed
 
 CONFIRMATION_PAIRS = 4
@@ -47,8 +48,16 @@ class Ladder:
             self._try_small_gains_together(attempts)
 
     def passes_gate(self, attempt: Attempt) -> bool:
+        """A fix that agrees in a job whose end the gate cannot reach becomes opt-in, and passes as such."""
         attempt.gate = self.bench.check(self.kept, attempt.fix)
         failed = [check for check in attempt.gate.checks if not check.passed]
+        if [check.name for check in failed] == [WHOLE_JOB] and attempt.fix.effect != "training":
+            is_opted_for, attempt.opt_in_because = (
+                bool(attempt.opt_in_because),
+                f"It agrees as far as the gate could go. {failed[0].detail}",
+            )
+            attempt.ends("inconclusive", attempt.opt_in_because)
+            return is_opted_for
         if failed and attempt.gate.verdict == "unproved":
             attempt.ends("inconclusive", f"The gate could not prove it. {failed[0].detail}")
         elif failed:

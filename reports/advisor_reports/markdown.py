@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from advisor.model.report import Report
-from advisor_reports import formats, verdict, wording
+from advisor_reports import formats, proof, verdict, wording
 
 # A GitHub comment holds 65,536 characters.
 MAX_ITEMS = 12
@@ -26,11 +26,13 @@ def _summary(report: Report) -> Iterator[str]:
     yield f"## {headline.title}"
     if report.interrupted:
         yield f"> **{verdict.INTERRUPTED}**"
-    yield f"{_code(shlex.join(report.command))}: {headline.detail}"
+    yield f"{_code(shlex.join(report.command))}: {_prose(headline.detail)}"
     if report.crash:
         yield _block(wording.crash_message(report.crash), "text")
     if figures := verdict.key_figures(report):
         yield _table(figures)
+    if statements := proof.statements(report):
+        yield _list([f"**{label}:** {_prose(text)}" for label, text in statements])
 
 
 def _table(figures: list[verdict.Figure]) -> str:
@@ -41,7 +43,7 @@ def _table(figures: list[verdict.Figure]) -> str:
 
 def _patch(report: Report, folder: str) -> Iterator[str]:
     if patch := report.recommended:
-        yield f"Effect on the result is **{patch.effect}**: {wording.EFFECTS[patch.effect]}."
+        yield f"Effect on the result is **{patch.effect}**: {verdict.EFFECTS[patch.effect]}."
         yield _block(verdict.apply_command(folder), "sh")
         if patch.command:
             yield "From then on, run:"

@@ -4,12 +4,21 @@ import shlex
 from dataclasses import dataclass
 from typing import Literal
 
+from advisor.model.base import Effect
 from advisor.model.profile import MemoryTrend
-from advisor.model.report import Measurement, Recommendation, Report
+from advisor.model.report import GateResult, Measurement, Recommendation, Report
 from advisor_reports import formats
 from advisor_reports.formats import counted
 
 Tone = Literal["good", "warning", "bad", "neutral"]
+
+EFFECTS: dict[Effect, str] = {
+    "exact": "the same numbers, as closely as two runs of the original agree",
+    "rounding": "the same maths in another order, so the last digits may differ",
+    "random-stream": "other random draws from the same distribution, as with another seed",
+    "precision": "computes with fewer bits, so check your final metric",
+    "training": "changes what the model learns",
+}
 
 INTERRUPTED = "The check was interrupted. This is what it had measured by then."
 
@@ -34,6 +43,8 @@ class Figure:
 
 
 def headline(report: Report) -> Headline:
+    if report.verification:
+        return _sameness(report.verification.gate)
     if report.crash:
         has_fix = report.recommended or report.optional
         title = "The script crashes, and there is a fix" if has_fix else "The script crashes"
@@ -55,6 +66,17 @@ def headline(report: Report) -> Headline:
     title = "No findings so far" if report.interrupted else found
     others = " The others do not apply, or could not be judged." * (passed < len(report.rules))
     return Headline(title, f"{passed} of {counted(len(report.rules), 'rule')} passed.{others}", "neutral")
+
+
+def _sameness(gate: GateResult) -> Headline:
+    if gate.passed:
+        return Headline(
+            "Same: the change keeps the result", f"Its class is `{gate.effect}`: {EFFECTS[gate.effect]}.", "good"
+        )
+    if gate.verdict == "different" and gate.first_difference:
+        return Headline("Different: the change alters the result", gate.first_difference.what, "bad")
+    reasons = " ".join(check.detail for check in gate.checks if not check.passed)
+    return Headline("Unproved: the change may or may not keep the result", reasons, "warning")
 
 
 def _trace(busy_share: float | None, found: str) -> Headline:
@@ -79,6 +101,8 @@ def _gain(patch: Recommendation) -> Headline:
 
 def key_figures(report: Report) -> list[Figure]:
     """What the patch changes or, without one, how the script runs today."""
+    if report.verification:
+        return _measured_figures(report.verification.measurement)
     patch = report.recommended
     leak = _leak_figures(report.profile.memory)
     if patch is None:
@@ -90,8 +114,21 @@ def key_figures(report: Report) -> list[Figure]:
     return [speedup, *memory, *_job_figures(patch), *leak[-1:]]
 
 
+def _measured_figures(measured: Measurement | None) -> list[Figure]:
+    if not measured:
+        return []
+    before, after = formats.times(measured.before_ms, measured.after_ms)
+    speedup = measured.speedup
+    note = f"interval {formats.interval(speedup)}" if speedup else "one pair of runs gives no interval"
+    return [
+        Figure("Speed-up", formats.ratio(measured.before_ms / measured.after_ms), f"{note}: {measured.verdict}"),
+        Figure(f"A steady {measured.unit}", after, f"was {before}"),
+        *_memory_figures(measured),
+    ]
+
+
 def original_figures(report: Report) -> list[Figure]:
-    if report.crash and report.summary.step_ms is None:
+    if report.verification or (report.crash and report.summary.step_ms is None):
         return []
     summary = report.summary
     steps = f"over {counted(summary.steps, 'step')}" if summary.steps else ""

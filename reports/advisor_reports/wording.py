@@ -7,17 +7,9 @@ from advisor.model.base import Effect, place
 from advisor.model.profile import MemoryTrend
 from advisor.model.report import Finding, Measurement, OptionalFix, Report, RuleState, Trial, TrialState, Verdict
 from advisor_reports import formats
-from advisor_reports.verdict import Headline, Tone
+from advisor_reports.verdict import EFFECTS, Headline, Tone
 
 MOST_RULES_NAMED = 10
-
-EFFECTS: dict[Effect, str] = {
-    "exact": "the same numbers, as closely as two runs of the original agree",
-    "rounding": "the same maths in another order, so the last digits may differ",
-    "random-stream": "other random draws from the same distribution, as with another seed",
-    "precision": "computes with fewer bits, so check your final metric",
-    "training": "changes what the model learns",
-}
 
 ISOLATION = {
     "overlay": "overlay: the kernel kept your files read-only, and writes were thrown away",

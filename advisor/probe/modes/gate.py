@@ -59,17 +59,20 @@ class Gate(Observer):
         self.leaves_autocast_on = self.is_overdue = False
         self.work.before.append(self._note_loss)
         self.work.after.insert(0, self._after)
+        for listeners in (self.work.before, self.work.after):
+            self.coverage.sit_out(listeners)
         if self.settings["role"] == "control":
             warp_clocks(session.sites)
         when_imported("torch._dynamo", lambda _: self._choose_eager())
         threading.Thread(target=self._keep_time, daemon=True).start()
-        sys.addaudithook(self._audit)
+        if self._changed_names:
+            sys.addaudithook(self._audit)
         self.coverage.start()
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(arguments[0], str | os.PathLike):
-            if os.path.basename(arguments[0]) in self._changed_names:
-                self.opened.add(self.session.sites.user_file(os.path.abspath(arguments[0])) or "")
+        path = arguments[0] if event == "open" else None
+        if isinstance(path, str | os.PathLike) and os.path.basename(path) in self._changed_names:
+            self.opened.add(self.session.sites.user_file(os.path.abspath(path)) or "")
 
     def _fix_draws(self, torch: Any) -> None:
         self.draws = FixedDraws(torch) if self.settings["fixes_draws"] and not self.session.is_parent else None
@@ -153,7 +156,7 @@ class Gate(Observer):
         if event.kind == "backward" and not event.arguments.get("returns_gradients"):
             self.losses += [float(each.detach().float().mean()) / self.lock_step.loss_scale for each in event.subject]
 
-    def _note_update(self, parameters: dict[str, Any]) -> None:
+    def _note_update(self, parameters: dict[int, Any]) -> None:
         loss = sum(self.losses) if self.losses else None
         self.updates.append(
             {
@@ -169,6 +172,8 @@ class Gate(Observer):
             }
         )
         self.calls, self.losses = [], []
+        if self.route.is_leader and not self.route.courses and self.route.itinerary.spent > self.settings["seconds"]:
+            self.session.finish()  # a loop in installed code, in which nothing can be skipped
         self.route.totals = self.route.totals._replace(updates=len(self.updates))
 
     def _note_state(self) -> None:
@@ -180,13 +185,13 @@ class Gate(Observer):
                 for name, tensor in (*module._parameters.items(), *buffers.items()):
                     if tensor is not None and not tensor.is_meta and not self.work.torch.nn.parameter.is_lazy(tensor):
                         found[f"{type(module).__name__}.{name} {form_of(tensor)}"].append(sketch(tensor))
+        for optimizer in (optimizer for optimizer, fact in self.facts.optimizers if fact["steps"]):
+            rates = sorted({float(group.get("lr") or 0) for group in optimizer.param_groups})
+            found[f"{type(optimizer).__name__}.lr {len(rates)}"].append((math.hypot(*rates), rates))
         self.state = dict(found)
 
     def close(self, ended: str) -> None:
-        if self.route.is_leader:
-            self.tape.write({"kind": "end", "ended": ended})
-        elif ended == "completed":
-            self.route.note_unfollowed(self.tape.next_update()[1])
+        self.route.close(ended)
         if ended == "completed" and self.session.rank == 0:
             self.files = files_written(self.session.spec, self.began)
 

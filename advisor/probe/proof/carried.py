@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from operator import setitem
 from typing import Any
 
 from ..digests import digest
@@ -40,6 +41,10 @@ class Place:
 
 
 Snapshot = dict[str, Place]
+Part = tuple[Any, str, Any, Callable[[Any], None]]
+"""Something that an object holds: its name, its kind, its value, and how to replace it."""
+Found = tuple[str, str, Any, Callable[[Any], None], int]
+"""The same with its whole path, and its depth."""
 
 
 class Carried:
@@ -47,6 +52,7 @@ class Carried:
         self.sites, self.census = sites, census
         self._kinds: dict[str, str] = {}
         self._users: dict[str, bool] = {}
+        self._loaded: tuple[int, list[str]] = 0, []
 
     def learn(self, file: str, tree: ast.AST) -> None:
         """The names that the code adds to or multiplies. A streak, which another branch resets, is neither."""
@@ -66,30 +72,30 @@ class Carried:
             if place := _place(value, kind, assign, id(value) in seen):
                 places[path] = place
             if depth < DEEPEST and id(value) not in seen:
-                pending += ((f"{path}/{name}", *part, depth + 1) for name, *part in self._parts(value, kind))
+                pending += _below(path, self._parts(value, kind), depth + 1)
             seen.add(id(value))
         for scheduler in self.census.schedulers():
             places[f"scheduler {id(scheduler)}"] = Place(scheduler, scheduler.last_epoch, "scheduler", _keep)
         return places
 
-    def _roots(self, library_counters: list[Any]) -> Iterator[tuple[str, str, Any, Callable[[Any], None], int]]:
+    def _roots(self, library_counters: list[Any]) -> Iterator[Found]:
         for frame in self.sites.frames():
             if frame.f_locals is not frame.f_globals:
                 for name, value in list(frame.f_locals.items()):
                     path = f"{frame.f_code.co_qualname}/{name}"
                     yield path, self._kinds.get(name, ""), value, partial(_set_local, frame, name), 0
-        modules = (each for each in list(sys.modules.values()) if self._is_users(getattr(each, "__name__", "")))
+        if self._loaded[0] != len(sys.modules):
+            self._loaded = len(sys.modules), [name for name in list(sys.modules) if self._is_users(name)]
+        modules = {id(sys.modules.get(name)): sys.modules.get(name) for name in self._loaded[1]}.values()
         for holder in (*modules, *(each for each in self.census.modules() if self._is_users(type(each).__module__))):
-            for name, *part in self._members(holder, ""):
-                yield f"{id(holder)}/{name}", *part, 0  # type: ignore[misc]
+            yield from _below(str(id(holder)), self._members(holder, ""), 0)
         for holder in library_counters:
             yield f"{id(holder)}", "library", holder, _keep, 0
 
-    def _parts(self, value: Any, kind: str) -> list[tuple[Any, str, Any, Callable[[Any], None]]]:
+    def _parts(self, value: Any, kind: str) -> list[Part]:
         if isinstance(value, dict | list) and len(value) <= WIDEST and kind != "library":
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            put = partial(type(value).__setitem__, value)
-            return [(key, kind or self._kinds.get(key, ""), item, partial(put, key)) for key, item in items]
+            items: Any = value.items() if isinstance(value, dict) else enumerate(value)
+            return [(key, kind or self._kinds.get(key, ""), item, partial(setitem, value, key)) for key, item in items]
         if isinstance(value, types.FunctionType) and self._is_users(value.__module__):
             cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
             held = [(name, cell) for name, cell in cells if cell != types.CellType()]
@@ -101,7 +107,7 @@ class Carried:
         is_open = self._is_users(owner.__module__) or owner.__name__ in PLAIN_HOLDERS
         return self._members(value, "") if is_open and not hasattr(owner, "named_parameters") else []
 
-    def _members(self, holder: Any, kind: str) -> list[tuple[Any, str, Any, Callable[[Any], None]]]:
+    def _members(self, holder: Any, kind: str) -> list[Part]:
         members = dict(getattr(holder, "__dict__", {}))
         slots = () if isinstance(holder, type) else getattr(type(holder), "__slots__", ())
         members |= {name: getattr(holder, name, None) for name in slots}
@@ -117,8 +123,12 @@ class Carried:
     def _is_users(self, module: Any) -> bool:
         if module not in self._users:
             file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-            self._users[module] = module == "__main__" or bool(isinstance(file, str) and self.sites.user_file(file))
+            self._users[module] = module == "__main__" or bool(isinstance(file, str) and self.sites.files.get(file))
         return self._users[module]
+
+
+def _below(path: str, parts: list[Part], depth: int) -> list[Found]:
+    return [(f"{path}/{name}", kind, value, assign, depth) for name, kind, value, assign in parts]
 
 
 def changed(before: Snapshot, after: Snapshot) -> set[str]:

@@ -46,6 +46,8 @@ class Condition:
     right: ast.expr
     recurs: bool = False
     """Whether it depends on a remainder, and so comes round again."""
+    guarded: tuple[int, ...] = ()
+    """The lines of the branch that it decides on."""
     readings: int = 0
 
     def read(self, frame: FrameType) -> tuple[float, Any] | None:
@@ -74,11 +76,19 @@ class Condition:
 
 def conditions_by_line(file: str, tree: ast.AST) -> dict[int, list[Condition]]:
     found: defaultdict[int, list[Condition]] = defaultdict(list)
+    guarded = {
+        part: _lines_under(node) for node in ast.walk(tree) if isinstance(node, ast.If) for part in ast.walk(node.test)
+    }
     for node in ast.walk(tree):
         for symbol, left, right in _sides(node):
             recurs = symbol == "%" or any(isinstance(part, ast.Mod) for part in ast.walk(left))
-            found[left.lineno].append(Condition(file, left.lineno, symbol, left, right, recurs))
+            found[left.lineno].append(Condition(file, left.lineno, symbol, left, right, recurs, guarded.get(node, ())))
     return dict(found)
+
+
+def _lines_under(branch: ast.If) -> tuple[int, ...]:
+    statements = (part for each in branch.body for part in ast.walk(each) if isinstance(part, ast.stmt))
+    return tuple(each.lineno for each in statements if isinstance(each, ast.Expr | ast.Assign | ast.AugAssign))
 
 
 def _sides(node: ast.AST) -> Iterator[tuple[str, ast.expr, ast.expr]]:

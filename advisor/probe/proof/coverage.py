@@ -2,6 +2,7 @@
 
 import ast
 import os
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 
 from ..lines import Line, Lines
 from ..sites import Sites
+from ..work import Event, Listener
 from .conditions import Condition, conditions_by_line
 
 MOST_RECENT = 8
@@ -42,14 +44,27 @@ class Coverage(Lines):
             counts.clear()
         self.start()
 
+    def sit_out(self, listeners: list[Listener]) -> None:
+        """The probe's own work is slow when it is traced."""
+        tracers = []
+
+        def pause(_: Event) -> None:
+            tracers.append(sys.gettrace())
+            sys.settrace(None)
+
+        listeners[:] = [pause, *listeners, lambda _: sys.settrace(tracers.pop())]
+
+    def is_unexplored(self, condition: Condition) -> bool:
+        return any((condition.file, line) not in self.ran for line in condition.guarded)
+
     def latest(self) -> list[Line]:
         return list(self.recent)[-MOST_RECENT:]
 
     def _call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        tracer = super()._call(frame, event, argument)
-        return tracer or (
-            self._event if self.sites.files.get(frame.f_code.co_filename) and self._awaits(frame) else None
-        )
+        tracer = Lines._call(self, frame, event, argument)
+        if tracer or self._library_calls:
+            return tracer
+        return self._event if self.sites.files.get(frame.f_code.co_filename) and self._awaits(frame) else None
 
     def _is_grinding(self, frame: FrameType) -> bool:
         return super()._is_grinding(frame) and not self._awaits(frame)

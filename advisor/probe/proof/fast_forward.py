@@ -21,7 +21,7 @@ from .itinerary import GO_ON, Itinerary, Move
 from .skipping import Skipper
 from .tape import Address, Entry, Tape, Wishes
 
-SHORTEST_DRAIN_SECONDS = 1.5
+SHORTEST_DRAIN_SECONDS = 2
 MOST_LOOPS = 2000
 
 
@@ -29,8 +29,10 @@ class FastForward(Observer):
     def __init__(self, session: Session, tape: Tape, wishes: Wishes, census: Census, coverage: Coverage) -> None:
         self.session, self.settings, self.tape, self.wishes = session, session.settings, tape, wishes
         self.coverage, self.carried = coverage, carried.Carried(session.sites, census)
-        self.forecast, self.skipper = Forecast(), Skipper(session.beat)
-        self.itinerary = Itinerary(self.settings["seconds"], self.settings["whole_seconds"])
+        self.forecast, self.skipper = Forecast(coverage.is_unexplored), Skipper(session.beat)
+        self.itinerary = Itinerary(
+            self.settings["seconds"], self.settings["whole_seconds"], session.started + self.settings["limit_seconds"]
+        )
         self.totals = Totals()
         self.is_leader: bool = self.settings["role"] == "leader"
         self.on_training_end: Callable[[], None] = lambda: None
@@ -42,6 +44,7 @@ class FastForward(Observer):
         """Whether this follower came to an update after the leader's job had ended."""
         self._changed_before: dict[str, set[str]] = {}
         self._working: set[str] = set()
+        self._slow_to_skip: set[str] = set()
         self._trainings = self._decisions = 0
         self._evaluations = 0, 0
         self._is_skipping = False
@@ -71,13 +74,14 @@ class FastForward(Observer):
         if not course or course.at_step is self.totals or not (kind := course.work_since_step(self.totals)):
             return True
         self.session.beat()
+        sys.settrace(None)  # until the next step begins
         self._end_step(course, kind)
         before, course.snapshot = course.snapshot, self.carried.snapshot(COUNTERS.get(current.key, []))
         moving = carried.changed(before or {}, course.snapshot)
         steady = moving & self._changed_before.get(current.key, moving)  # a rare event must not be repeated
         if before is not None:
             self._changed_before[current.key] = moving
-        stops = self.forecast.stops(course.trends, current.done)
+        stops = self.forecast.stops(course.trends, current.done, course.cycle)
         self._is_skipping = True
         try:
             decision = self._lead(course, stops, before is not None) if self.is_leader else self._follow(course, stops)
@@ -101,6 +105,8 @@ class FastForward(Observer):
         course.steps, course.ran = course.steps + 1, course.ran + 1
         course.seconds.append(time.perf_counter() - course.step_began)
         self.forecast.end_step(course.trends, course.cycle, course.loop.length())
+        if kind == "training" and len(self.courses) == 1 and (length := course.loop.length()):
+            self.forecast.look_to_the_end(course.trends, course.loop.done, length)
         self._working.add(course.loop.key)
         for condition in self.forecast.left_behind:
             self._note_unreached("counter", f"the counter that {condition} tests could not be moved on")
@@ -116,10 +122,11 @@ class FastForward(Observer):
     def _lead(self, course: Course, stops: list[Stop], is_ready: bool) -> Entry:
         address, left = self._address(course), course.iterations_left
         move = self._agreed(course, lambda: self._choose(course, address, stops) if is_ready else GO_ON)
-        ranks_agree = _store() is not None
-        patience = math.inf if ranks_agree else max(SHORTEST_DRAIN_SECONDS, 2 * course.step_seconds)
+        patience = self._patience(course, stops)
         taken, ran_out = self.skipper.skip(course.loop, move.iterations, patience) if move.iterations else (0, False)
         is_cut = move.ends_loop or (taken < move.iterations and not ran_out)
+        if is_cut and not move.ends_loop:
+            self._slow_to_skip.add(course.loop.key)
         decision = {
             "kind": "decision",
             "address": address,
@@ -130,6 +137,14 @@ class FastForward(Observer):
         }
         self.tape.write(decision)
         return decision
+
+    def _patience(self, course: Course, stops: list[Stop]) -> float:
+        """For how long to take items from an iterator that makes each one, before the loop is left instead."""
+        if _store() is not None or not course.is_over_batches:
+            return math.inf
+        if any(stop.is_needed for stop in stops):
+            return max(SHORTEST_DRAIN_SECONDS, self.itinerary.seconds / 3)
+        return 0 if course.loop.key in self._slow_to_skip else max(SHORTEST_DRAIN_SECONDS, 2 * course.step_seconds)
 
     def _choose(self, course: Course, address: Address, stops: list[Stop]) -> Move:
         key = course.loop.key
@@ -179,7 +194,7 @@ class FastForward(Observer):
         site = self.session.compiler.loops.get(course.loop.key)
         where = f"the loop at {site['file']}:{site['line']}" if site else "the trainer's loop"
         is_cut = decision["ending"] == "cut"
-        reached = course.loop.done + (course.iterations_left or 0) * is_cut
+        reached = (course.loop.length() or math.inf) if is_cut else course.loop.done
         for stop in (
             stop for stop in stops if stop.is_needed and stop.iteration < reached and course.kind == "training"
         ):
@@ -197,13 +212,22 @@ class FastForward(Observer):
     def next_update(self) -> Entry:
         """A follower ends where it has lost the leader, since nothing after that could be compared."""
         entry, passed = self.tape.next_update()
-        self.note_unfollowed(passed)
+        self._note_unfollowed(passed)
         if entry["kind"] == "end":
             self.outlasted = entry["ended"] == "completed"
             self.session.finish()
         return entry
 
-    def note_unfollowed(self, passed: list[Entry]) -> None:
+    def close(self, ended: str) -> None:
+        for condition in self.forecast.jumped_over() if self.skips else []:
+            self._note_unreached("counter", f"the step at which the condition at {condition} flips could not be found")
+        if self.is_leader:
+            self.tape.write({"kind": "end", "ended": ended})
+        elif ended == "completed":
+            entry, passed = self.tape.next_update()
+            self._note_unfollowed(passed if entry["kind"] == "end" else [])  # otherwise it has simply ended sooner
+
+    def _note_unfollowed(self, passed: list[Entry]) -> None:
         for decision in (each for each in passed if each["skips"]):
             kind = "evaluation" if decision["address"][0] == "evaluation" else "loops"
             self._note_unreached(kind, "the two versions' loops could not be matched where steps were skipped")
@@ -232,7 +256,11 @@ class FastForward(Observer):
     def _note_early_end(self, course: Course) -> None:
         """With little training the loss stalls, so early stopping may end the run before the real job would end."""
         length = course.loop.length() or 0
-        for stop in self.forecast.stops(course.trends, course.loop.done) if self.skips and not self.courses else []:
+        for stop in (
+            self.forecast.stops(course.trends, course.loop.done, course.cycle)
+            if self.skips and not self.courses
+            else []
+        ):
             if stop.is_needed and not stop.condition.recurs and stop.iteration < length - 1:
                 self._note_unreached("early end", f"the loop ended before the condition at {stop.condition} flipped")
 

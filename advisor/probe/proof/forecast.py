@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,6 +39,8 @@ class History:
     has_flipped: bool = False
     stage: int = 0
     """How many other conditions had flipped when it last came round."""
+    last_turn: float | None = None
+    """For a remainder: the last multiple that the job will come to."""
 
 
 @dataclass
@@ -51,7 +53,9 @@ class Trends:
 
 
 class Forecast:
-    def __init__(self) -> None:
+    def __init__(self, is_unexplored: Callable[[Condition], bool]) -> None:
+        self.is_unexplored = is_unexplored
+        """Whether the branch that a condition guards has lines that have not run."""
         self.histories: dict[Key, History] = {}
         self.left_behind: list[Condition] = []
         """Those whose counter stood still while steps were skipped."""
@@ -86,32 +90,62 @@ class Forecast:
                     del self._slopes[place]
                 else:
                     due = [
-                        stop for stop in self._stops(trends, key) if stop.is_needed and stop.iteration < (length or 0)
+                        stop
+                        for stop in self._stops(trends, key, cycle)
+                        if stop.is_needed and stop.iteration < (length or math.inf)
                     ]
                     self.left_behind += [key[0]] * bool(due and apart > cycle and moved == slope * cycle)
                     self._erratic.add(place)
             trends.latest[key] = reading
         trends.in_this_step = {}
 
-    def stops(self, trends: Trends, start: int) -> list[Stop]:
-        found = (stop for key in trends.latest for stop in self._stops(trends, key) if stop.iteration >= start)
+    def look_to_the_end(self, trends: Trends, done: int, length: int) -> None:
+        """In the outermost loop. A periodic branch may hold more that only late steps reach."""
+        self._stage += done == length - 1
+        for key, reading in trends.latest.items():
+            slope, _ = self._slopes.get((trends.loop, key), (0, 0))
+            if key[0].operator == "%" and slope > 0 and reading.right > 1 and (trends.loop, key) not in self._erratic:
+                final = reading.left + slope * (length - reading.iteration) - 1
+                self.histories[key].last_turn = final // reading.right * reading.right
+
+    def stops(self, trends: Trends, start: int, cycle: int) -> list[Stop]:
+        found = (stop for key in trends.latest for stop in self._stops(trends, key, cycle) if stop.iteration >= start)
         return sorted(found, key=lambda stop: stop.iteration)
 
-    def _stops(self, trends: Trends, key: Key) -> Iterator[Stop]:
+    def _stops(self, trends: Trends, key: Key, cycle: int) -> Iterator[Stop]:
         condition, history, reading = key[0], self.histories[key], trends.latest[key]
         slope, seen = self._slopes.get((trends.loop, key), (0, 0))
         is_whole = type(_gap(key, reading)) is int
-        if not slope or (trends.loop, key) in self._erratic or not (is_whole or seen > 1):
+        if not slope or (trends.loop, key) in self._erratic:
             return
-        comes_again = condition.operator == "%" and history.stage < self._stage
-        if history.has_flipped and not comes_again and condition.operator != "in":
+        target, is_needed = _target(condition.operator, history.latest, slope, is_whole), not history.has_flipped
+        if condition.operator == "in":
+            is_needed |= len(reading.right) <= MOST_BOUNDS
+        elif history.has_flipped and condition.operator == "%":
+            is_due = (history.last_turn or 0) > history.latest[0]
+            target = target if history.stage < self._stage else history.last_turn if is_due else None
+            is_needed = self.is_unexplored(condition)
+        elif history.has_flipped:
             return
-        target = _target(condition.operator, history.latest, slope, is_whole)
         ahead = -1 if target is None else (target - _gap(key, reading)) / slope
-        if 0 <= ahead < math.inf:
-            is_needed = not history.has_flipped or (condition.operator == "in" and len(reading.right) <= MOST_BOUNDS)
+        if not 0 <= ahead < 1e15:
+            return
+        if is_whole or seen > 1:
             for iteration in {math.floor(ahead + 1e-9), math.ceil(ahead + (-1e-9 if is_whole else 1e-6))}:
                 yield Stop(reading.iteration + iteration, condition, is_needed)
+        elif history.first[1] == history.latest[1] or history.first[0] == history.latest[0]:
+            # Any two values lie on a line. A third tells a share of the job from a loss.
+            yield Stop(reading.iteration + cycle, condition, is_needed)
+
+    def jumped_over(self) -> list[Condition]:
+        """Those whose counter, which goes up in ones, has passed the very value that they wait for."""
+        counting = {key for (_, key), (slope, _) in self._slopes.items() if 0 < abs(slope) <= 1}
+        unmet = (
+            (key[0], history) for key, history in self.histories.items() if key in counting and not history.has_flipped
+        )
+        return [
+            each for each, history in unmet if type(history.first[0]) is int and _has_passed(each.operator, history)
+        ]
 
     def undecided(self) -> list[dict[str, Any]]:
         """Comparisons with a fixed bound that never came out the other way."""
@@ -137,6 +171,15 @@ def _flips(symbol: str, earlier: tuple[float, Any], left: float, right: Any) -> 
     if symbol == "in":
         return (left in right) != (earlier[0] in earlier[1])
     return bool(OUTCOMES[symbol](left, right) != OUTCOMES[symbol](*earlier))
+
+
+def _has_passed(symbol: str, history: History) -> bool:
+    (first, first_bound), (latest, bound) = history.first, history.latest
+    if symbol == "%":
+        return bool(bound == first_bound and bound > 1 and latest // bound > first // bound)
+    if symbol == "in":
+        return any((member - first) * (member - latest) < 0 for member in bound)
+    return bool(symbol == "==" and (first - first_bound) * (latest - bound) < 0)
 
 
 def _target(symbol: str, latest: tuple[float, Any], slope: float, is_whole: bool) -> float | None:

@@ -29,9 +29,9 @@ GO_ON = Move(0)
 
 
 class Itinerary:
-    def __init__(self, seconds: float, whole_seconds: float) -> None:
+    def __init__(self, seconds: float, whole_seconds: float, deadline: float) -> None:
         """A job that takes up to `whole_seconds` is run whole, and every epoch is visited if that fits in `seconds`."""
-        self.seconds, self.whole_seconds = seconds, whole_seconds
+        self.seconds, self.whole_seconds, self.deadline = seconds, whole_seconds, deadline
         self.started: float | None = None
         self._slowest_step = 0.0
 
@@ -52,12 +52,18 @@ class Itinerary:
             return GO_ON
         is_roomy = self.spent + 2 * NEEDED_STEPS * self._slowest_step < self.seconds
         ahead = [stop.iteration for stop in stops if stop.is_needed or is_roomy] + wished
+        # The iteration before may work out what the next one uses, such as its learning rate.
+        ahead += [iteration - course.cycle for iteration in ahead] * is_roomy
         if left is not None:
             length = done + left
-            ahead.append(length - course.cycle - left % course.cycle)
+            last = length - course.cycle - left % course.cycle
+            has_time = perf_counter() + (2.5 + len({*ahead})) * course.step_seconds < self.deadline
+            ahead += [last, *[last - course.cycle] * (is_roomy or (has_time and not around))]
             if is_roomy and not around and course.kind == "training":
                 ahead += [part * length // WAYPOINTS for part in range(1, WAYPOINTS)]
-        if nearest := [iteration for iteration in ahead if iteration >= done]:
+        if nearest := [
+            iteration for iteration in ahead if done <= iteration < done + (math.inf if left is None else left)
+        ]:
             return Move((min(nearest) - done) // course.cycle * course.cycle)
         if left is not None:
             return GO_ON

@@ -32,7 +32,7 @@ def files_written(spec: Spec, since: float) -> list[dict[str, Any]]:
         if real not in spec.files and not NOT_RESULTS.search(real) and (written := os.stat(path).st_mtime) >= since:
             name = os.path.relpath(real, spec.root) if real.startswith(spec.root + os.sep) else real
             series[re.sub(r"\d+", "", name)].append((written, name, path))
-    found = []
+    found: list[dict[str, Any]] = []
     for files in series.values():
         for index, (written, name, path) in enumerate(sorted(files, key=lambda file: _by_number(file[1]))):
             is_read = min(index, len(files) - 1 - index) < KEPT_OF_A_SERIES and len(found) < MOST_FILES

@@ -25,7 +25,7 @@ class LockStep:
         self.work, self.census, self.tape = work, census, tape
         self.leaders_next: Callable[[], Entry] | None = None
         """None in the run that leads."""
-        self.on_update: Callable[[dict[str, Any]], None] = lambda _: None
+        self.on_update: Callable[[dict[int, Any]], None] = lambda _: None
         self.has_optimizer: Callable[[], bool] = lambda: False
         self.described: dict[int, dict[str, Any]] = {}
         self.loss_scale = 1.0
@@ -131,6 +131,8 @@ class LockStep:
         if any(id(each) not in self._numbers for each in parameters):
             named = (pair for model in self.census.models() for pair in model.named_parameters())
             self._names = {id(each): (index, name) for index, (name, each) in enumerate(named)}
+            for key in self._numbers.keys() & self._names.keys():  # a model may have become part of another
+                self.described[self._numbers[key][1]]["name"] = self._names[key][1]
         return sorted(parameters, key=lambda each: self._names.get(id(each), (len(self._names),))[0])
 
     def _number(self, parameter: Any, weights: Sketch, offered: dict[int, Entry]) -> int:

@@ -1,5 +1,6 @@
 """Takes items from a loop's iterator without running its body, and without loading the batches among them."""
 
+import itertools
 import math
 from collections.abc import Callable
 from time import perf_counter
@@ -28,6 +29,9 @@ class Skipper:
 
     def skip(self, current: Pass, count: float, seconds: float = math.inf) -> tuple[int, bool]:
         """Going through `enumerate` and the like keeps their counts. Returns how many, and whether that was all."""
+        if isinstance(current.sources[0], itertools.repeat):  # a `while` loop, which has no items
+            current.done += int(count)
+            return int(count), False
         self._is_skipping, until, taken = True, perf_counter() + seconds, 0
         try:
             while taken < count and perf_counter() < until:

@@ -4,14 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from advisor.model.gating import Call, GateRun, Line, Moved, Sketch, Update
 
 Kind = Literal[
-    *("inputs", "outputs", "loss", "weights", "gradient", "gradient size", "update", "length", "rates", "state"),
-    *("printed", "saved text", "saved tensor", "saved bytes"),
-]
+    "inputs", "outputs", "loss", "weights", "gradient", "gradient size", "update", "length", "rates", "state",
+    "printed", "saved text", "saved tensor", "saved bytes",
+]  # fmt: skip
 SMALL_GRADIENT = 0.03
 """A gradient below this share of the largest is measured against that share: it may be nothing but rounding."""
 SAME_BITS = 1e-12
@@ -116,13 +116,12 @@ def _in_parameters(index: int, a: Update, b: Update, old: GateRun, new: GateRun)
             "update": _update_apart(x, y, (old.parameters.get(number) or new.parameters[number]).roundoff),
         }
         worst |= {kind: (size, number) for kind, size in sizes.items() if size > worst.get(kind, (SAME_BITS,))[0]}
-    for kind in (each for each in ("weights", "gradient", "gradient size", "update") if each in worst):
-        size, number = worst[kind]  # type: ignore[index]
+    for kind, (size, number) in sorted(worst.items(), key=lambda item: get_args(Kind).index(item[0])):
         name = (old.parameters.get(number) or new.parameters[number]).name
         words = f"The {'value' if kind == 'weights' else kind} of `{name}` {by(size)}."
         if (number in a.parameters) != (number in b.parameters):
             words = f"`{name}` is {'no longer' if number in a.parameters else 'now'} trained in this update."
-        yield Deviation(kind, index, size, words, tensor=name, in_training=True)  # type: ignore[arg-type]
+        yield Deviation(kind, index, size, words, tensor=name, in_training=True)
 
 
 def _idle(moved: Moved) -> Moved:
@@ -162,12 +161,13 @@ def _in_state(old: GateRun, new: GateRun) -> Iterator[Deviation]:
     for name, before in old.state.items():
         after = new.state.get(name, [])
         if len(before) == len(after):
-            size = max(min(apart(a, b, 1e-3), _nearest(a, after)) for a, b in zip(before, after, strict=True))
+            size = max(_nearest(a, b, after) for a, b in zip(before, after, strict=True))
             if size > SAME_BITS:
                 words = f"After training, a `{name.partition(' ')[0]}` {by(size)}."
                 yield Deviation("state", len(old.updates), size, words, name, tensor=name.partition(" ")[0])
 
 
-def _nearest(wanted: Sketch, others: list[Sketch]) -> float:
+def _nearest(wanted: Sketch, likely: Sketch, others: list[Sketch]) -> float:
     """Models may be made in another order."""
-    return min(apart(wanted, other, 1e-3) for other in others)
+    floor = 1e-3 if len(wanted.sums) > 8 else 0  # for tensors that hold only rounding
+    return apart(wanted, likely, floor) and min(apart(wanted, other, floor) for other in others)

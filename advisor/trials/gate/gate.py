@@ -18,6 +18,7 @@ from advisor.trials.gate.runs import GateRuns, Pace, Part
 
 MOST_LOSSES = 400
 MOST_NAMED = 5
+WHOLE_JOB = "Whole job"
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Gate:
             raise PatchedFailed(str(error)) from error
         comparison = Comparison([new if old.error else old], [new])
         result = _result(comparison, after, replace(claim, required=ChangedLines()), _broken(comparison), "training")
-        checks = [each for each in result.checks if each.name not in ("Same result", "Output", "Whole job")]
+        checks = [each for each in result.checks if each.name not in ("Same result", "Output", WHOLE_JOB)]
         passed = all(each.passed for each in checks)
         return result.model_copy(update={"checks": checks, "passed": passed, "verdict": None, "coverage": None})
 
@@ -183,7 +184,7 @@ def _result(comparison: Comparison, patched: Job, claim: Claim, faults: list[Fau
         "Samples": old.passes and "Loaders give as many samples, as shuffled, and with fresh draws as before.",
         "Loss": "It stays finite where the original's does.",
         "Changed lines": claim.required.added and f"All {len(claim.required.added)} new lines ran.",
-        "Whole job": "Every step was run."
+        WHOLE_JOB: "Every step was run."
         if coverage.is_whole
         else "It went where the job's conditions flip, and to its end.",
     }
@@ -201,7 +202,7 @@ def _result(comparison: Comparison, patched: Job, claim: Claim, faults: list[Fau
         ],
         losses_before=_losses(old),
         losses_after=_losses(new),
-        first_difference=first and _located(first, old, new),
+        first_difference=_located(first, old, new) if first else None,
         not_run=[] if new.ended != "completed" and first else [*added, *removed],
         coverage=coverage,
     )
@@ -224,9 +225,7 @@ def _shortfalls(comparison: Comparison, claim: Claim, added: list[Site], removed
     ]
     if reasons and not (new.outlasted and comparison.excesses):
         faults.append(
-            Fault(
-                "Whole job", f"Part of the job was not reached: {'; '.join(list(dict.fromkeys(reasons))[:3])}.", False
-            )
+            Fault(WHOLE_JOB, f"Part of the job was not reached: {'; '.join(list(dict.fromkeys(reasons))[:3])}.", False)
         )
     return faults
 
@@ -244,7 +243,8 @@ def _agreement(comparison: Comparison, effect: Effect) -> str:
     }
     words = f"{span}, the largest differences are: {', '.join(f'{kind} {size:.0e}' for kind, size in sizes.items())}."
     if comparison.noise.controls:
-        words += f" With its weights moved by a rounding, the original's gradients move by {comparison.noise.usual('gradient'):.0e}."
+        moved = comparison.noise.usual("gradient")
+        words += f" With its weights moved by a rounding, the original's gradients move by {moved:.0e}."
     return words
 
 

@@ -18,7 +18,8 @@ NOT_A_RESULT = re.compile(
             r"\x1b\[[\d;]*\w|0x[\da-f]+|\S*/adv\w{8}/\S*|\.(?:py|ipynb)\W{1,3}(?:line )?\d+",
             r"\d{4}[-/]?\d\d[-/]?\d\d(?:[ T_-]\d\d[:-]?\d\d(?:[:-]?\d\d)?(?:[.,]\d+)?)|\d{4}[-/]\d\d[-/]\d\d",
             r"(?<![\w.])\d+:\d\d(?::\d\d)?(?:[.,]\d+)?(?![\d.])|[a-z]{3}\d\d_\d\d-\d\d-\d\d",
-            rf"{_AMOUNT}\s?(?:[mnuµ]?s|secs?|seconds?|min|mins|minutes?|[hm]|hours?|[kmg]i?b|\w*/s(?:ec)?|s/\w+)\b(?![_=:])",
+            rf"{_AMOUNT}\s?(?:[mnuµ]?s|secs?|seconds?|min|mins|minutes?|[hm]|hours?|[kmg]i?b"
+            r"|\w*/s(?:ec)?|s/\w+)\b(?![_=:])",
             r"(?:(?<![a-z])(?:time|eta|took|secs?|seconds|ms|dt|fps|sps|mem|rss|pid|flos|mfu)(?![a-z])|elapsed|duration"
             rf"|speed|throughput|runtime|walltime|timestamp|memory|latency|/s\b)\w*\W{{0,4}}(?:{_AMOUNT}(?: ?\( ?{_AMOUNT}\))?)",
             r"\w*(?:workers?|pin_memory|prefetch|persistent|fused|foreach|bf16|fp16|tf32|mixed_precision|threads"
@@ -61,12 +62,12 @@ def in_outputs(old: GateRun, new: GateRun) -> Iterator[Deviation]:
         ]
         for run in (old, new)
     )
-    yield from _in_lines("printed", "It prints", before, after)
+    yield from compare_lines("printed", "It prints", before, after)
     if both_ended:
         yield from _in_files(old, new)
 
 
-def _in_lines(kind: Kind, verb: str, old: list[Said], new: list[Said]) -> Iterator[Deviation]:
+def compare_lines(kind: Kind, verb: str, old: list[Said], new: list[Said]) -> Iterator[Deviation]:
     """Lines are matched by their words. A patch may add lines of its own."""
     before, after = _by_form(old), _by_form(new)
     added = [lines for form, lines in after.items() if form not in before]
@@ -140,7 +141,7 @@ def _family(name: str) -> str:
 
 def _in_file(old: SavedFile, new: SavedFile, update: int) -> Iterator[Deviation]:
     if old.name != new.name:
-        yield from _in_lines("saved text", "It writes", [Said(old.name, update)], [Said(new.name, update)])
+        yield from compare_lines("saved text", "It writes", [Said(old.name, update)], [Said(new.name, update)])
     if old.digest != new.digest:
         yield Deviation(
             "saved bytes", update, math.inf, f"{old.name} has other bytes, in a format that cannot be read."
@@ -158,7 +159,7 @@ def _in_file(old: SavedFile, new: SavedFile, update: int) -> Iterator[Deviation]
             yield Deviation("saved tensor", update, size, f"{name} {by(size)}.", path, path or None)
     if not SETTINGS.match(old.name.rpartition("/")[2]):
         before, after = ([Said(line, update) for line in _results(file.lines)] for file in (old, new))
-        yield from _in_lines("saved text", f"In {old.name} it writes", before, after)
+        yield from compare_lines("saved text", f"In {old.name} it writes", before, after)
 
 
 def _results(lines: list[str]) -> list[str]:

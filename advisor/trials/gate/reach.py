@@ -68,8 +68,8 @@ def coverage_of(old: GateRun, new: list[GateRun], patched: Job) -> Coverage:
     return Coverage(
         updates=min(len(old.updates), len(new[0].updates)),
         is_whole=not old.skips and old.ended == new[0].ended == "completed",
-        epochs=main and main.steps,
-        epochs_visited=main and main.ran,
+        epochs=main.steps if main else None,
+        epochs_visited=main.ran if main else None,
         reached_end=old.ended == new[0].ended == "completed",
         is_endless=any(each.is_cut and each.kind == "training" and not each.steps for each in old.skips),
         printed_lines=len(old.printed),

@@ -1,7 +1,8 @@
-"""Makes the runs that the gate compares. The original leads, and the patched script and the controls follow its tape."""
+"""Makes the runs that the gate compares. The original leads, and the others follow its tape."""
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ class Pace:
     whole_seconds: float
     """For running every step."""
     start_seconds: float = 0
+    limit_seconds: float = math.inf
+    """After which it gives up, wherever it is."""
     step: str | None = None
     carrying: Sequence[str] = ()
     """The loops whose variables are looked at for graphs, which a fix may need to show that it took effect."""
@@ -164,7 +167,7 @@ class GateRuns:
             "whole_evaluation": self.whole_evaluation,
             "seconds": min(self.pace.seconds, 0.85 * working),
             "whole_seconds": min(self.pace.whole_seconds, 0.35 * working),
-            "limit_seconds": max(1.0, left),
+            "limit_seconds": max(1.0, min(left, self.pace.limit_seconds) if part.role == "leader" else left),
             "step": self.pace.step,
             "carrying": list(self.pace.carrying),
         }
