@@ -186,8 +186,8 @@ def test_lightning_workers_are_set_where_the_data_module_gets_them(lightning):
     assert f"Data(workers={fix.workers})" in lightning.patched(fix)
     assert "persistent_workers=self.workers > 0" in lightning.patched(fix)
     checks = passes(lightning, fix)
-    assert "to the end of the script" in checks["Runs"]
-    assert "saved files" in checks["Checkpoints"]
+    assert "ran to its end" in checks["Runs"]
+    assert " 0 files" not in checks["Output"]
 
 
 def test_the_gate_sees_gradients_made_in_lightnings_closure(lightning):
@@ -251,7 +251,7 @@ def test_a_prepared_loader_is_changed_where_the_script_built_it(accelerate):
     fix = accelerate.fix("loader-stall")
     patched = "".join(accelerate.patched(fix).split())
     assert f"shuffle=True,num_workers={fix.workers},persistent_workers=True" in patched, patched
-    assert "saved files" in passes(accelerate, fix)["Checkpoints"]
+    assert " 0 files" not in passes(accelerate, fix)["Output"]
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_an_edit_that_never_runs_is_unproved_through_the_api(project, monkeypatc
 
 def test_a_patch_that_crashes_is_different(project):
     edit(project / "train.py", "torch.save(", "torch.save((")
-    status, answer = verify(project, "--against", "HEAD")
+    status, answer = verify(project, "--patch", as_patch(project))
     assert status == 3 and "SyntaxError" in answer["first_difference"]["what"]
 
 

@@ -104,7 +104,7 @@ def unpack(packed: Packed, device: Any) -> Any:
     torch = sys.modules["torch"]
     form, shape, first, second = packed
     if form == "sparse":
-        return torch.sparse_coo_tensor(unpack(first, device), unpack(second, device), shape)
+        return torch.sparse_coo_tensor(unpack(first, device), unpack(second, device), shape, check_invariants=False)
     if form == "whole":
         flat = torch.frombuffer(bytearray(second), dtype=first) if second else torch.empty(0, dtype=first)
         return flat.view(shape).to(device)

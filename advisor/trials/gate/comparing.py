@@ -29,7 +29,7 @@ class Comparison:
 
     @property
     def is_exact(self) -> bool:
-        return not any(each.kind not in ("printed", "saved text", "saved bytes", "loss") for each in self.found)
+        return not any(each.kind not in ("printed", "saved text", "saved bytes") for each in self.found)
 
 
 @dataclass

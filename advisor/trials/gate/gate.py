@@ -18,6 +18,7 @@ from advisor.trials.gate.runs import GateRuns, Pace, Part
 
 MOST_LOSSES = 400
 MOST_NAMED = 5
+TURNED = 0.4
 WHOLE_JOB = "Whole job"
 
 
@@ -244,7 +245,8 @@ def _agreement(comparison: Comparison, effect: Effect) -> str:
     words = f"{span}, the largest differences are: {', '.join(f'{kind} {size:.0e}' for kind, size in sizes.items())}."
     if comparison.noise.controls:
         moved = comparison.noise.usual("gradient")
-        words += f" With its weights moved by a rounding, the original's gradients move by {moved:.0e}."
+        words += f" With its weights moved by one rounding, the original's gradients move by {moved:.0e}."
+        words += " So in this model only their sizes can be compared, and not their directions." * (moved > TURNED)
     return words
 
 

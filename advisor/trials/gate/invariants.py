@@ -1,5 +1,7 @@
 """What a patch must keep, whatever its class. Each function gives what went wrong, or None."""
 
+from itertools import takewhile
+
 from advisor.model.gating import GateRun, LoaderPass
 
 
@@ -23,14 +25,14 @@ def _is_finite(run: GateRun) -> bool:
 
 
 def other_sampling(before: list[LoaderPass], after: list[LoaderPass]) -> str | None:
-    if [each.update for each in before] != [each.update for each in after]:
-        return None  # the loaders cannot be paired, and their batches still have to agree
-    for old, new in zip(before, after, strict=True):
+    # Passes that cannot be paired are left out. Their batches still have to agree.
+    pairs = list(takewhile(lambda pair: pair[0].update == pair[1].update, zip(before, after, strict=False)))
+    for old, new in pairs:
         if old.samples != new.samples or old.in_order != new.in_order:
             return "An epoch has other samples, or is no longer shuffled as it was."
         if new.has_duplicates and not old.has_duplicates:
             return "Samples are duplicated within an epoch."
-    old_pattern, new_pattern = _pattern(before), _pattern(after)
+    old_pattern, new_pattern = _pattern(before[: len(pairs)]), _pattern(after[: len(pairs)])
     if len(set(new_pattern)) < len(set(old_pattern)):
         return "Batches repeat that should differ: samples are duplicated, or augmentation or the dataset is frozen."
     if old_pattern != new_pattern:
