@@ -78,6 +78,12 @@ class Carried:
             places[f"scheduler {id(scheduler)}"] = Place(scheduler, scheduler.last_epoch, "scheduler", _keep)
         return places
 
+    def stores(self, changing: list[Place]) -> int:
+        """How many are caches and the like, which skipped steps leave unfilled. A checkpoint's tensors are not."""
+        trained = {_storage(tensor) for tensor in self.census.state() if is_tensor(tensor)}
+        own = (place for place in changing if not (is_tensor(place.value) and _storage(place.value) in trained))
+        return sum(place.kind == "other" or _holds_more_than_numbers(place) for place in own)
+
     def _roots(self, library_counters: list[Any]) -> Iterator[Found]:
         for frame in self.sites.frames():
             if frame.f_locals is not frame.f_globals:
@@ -135,8 +141,8 @@ def changed(before: Snapshot, after: Snapshot) -> set[str]:
     return {path for path, place in after.items() if path in before and _has_changed(before[path], place)}
 
 
-def move_on(before: Snapshot, after: Snapshot, paths: set[str], steps: int) -> dict[str, Any]:
-    """Returns what two versions must agree on, for a later difference to be no doing of the skip."""
+def move_on(before: Snapshot, after: Snapshot, paths: set[str], steps: int) -> float:
+    """Returns the sum of the learning rates that the schedulers went through."""
     rates = 0.0
     for path in sorted(paths):
         old, new = before[path], after[path]
@@ -151,8 +157,7 @@ def move_on(before: Snapshot, after: Snapshot, paths: set[str], steps: int) -> d
             with contextlib.suppress(ArithmeticError, RuntimeError, TypeError, ValueError):  # it has another form now
                 grown = new.value + (new.mark - old.mark) * steps
                 new.assign(grown if new.kind == "sum" else new.value * min(1.0, new.mark / old.mark) ** steps)
-    kept = (after[path] for path in changed(before, after))
-    return {"stores": sum(place.kind == "other" or _holds_more_than_numbers(place) for place in kept), "rates": rates}
+    return rates
 
 
 def _place(value: Any, kind: str, assign: Callable[[Any], None], is_alias: bool) -> Place | None:
@@ -198,6 +203,12 @@ def _has_changed(old: Place, new: Place) -> bool:
 def _holds_more_than_numbers(place: Place) -> bool:
     last = place.mark[1] if place.kind == "list" else 0
     return not (isinstance(last, int | float) or getattr(last, "shape", None) == ())
+
+
+def _storage(tensor: Any) -> int | None:
+    with contextlib.suppress(RuntimeError, ValueError):  # it has none of its own
+        return int(tensor.untyped_storage().data_ptr())
+    return None
 
 
 def _step(scheduler: Any, count: int) -> float:

@@ -1,7 +1,8 @@
-"""Every live module and learning-rate scheduler, in the order in which they were made, however they are held."""
+"""Every live module, optimizer and scheduler, in the order in which they were made, however they are held."""
 
 import itertools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from ..imports import when_imported
@@ -11,10 +12,12 @@ class Census:
     def __init__(self) -> None:
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._schedulers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         when_imported("torch", self._install)
 
     def _install(self, torch: Any) -> None:
         _count(torch.nn.Module, self._modules)
+        _count(torch.optim.Optimizer, self._optimizers)
         _count(torch.optim.lr_scheduler.LRScheduler, self._schedulers)
 
     def modules(self) -> list[Any]:
@@ -25,6 +28,18 @@ class Census:
         modules = [module for module in self.modules() if isinstance(module._modules, dict)]
         parts = {id(part) for module in modules for part in module._modules.values()}
         return [module for module in modules if id(module) not in parts]
+
+    def state(self) -> Iterator[Any]:
+        """The tensors that training itself changes."""
+        for module in self.modules():
+            yield from (*module._parameters.values(), *module._buffers.values())
+        for optimizer in list(self._optimizers.values()):
+            yield from (
+                value
+                for each in vars(optimizer).get("state", {}).values()
+                if isinstance(each, dict)
+                for value in each.values()
+            )
 
     def schedulers(self) -> list[Any]:
         """Those that count their own steps and are not stepped by another that does."""

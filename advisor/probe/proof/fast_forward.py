@@ -86,12 +86,9 @@ class FastForward(Observer):
         try:
             decision = self._lead(course, stops, before is not None) if self.is_leader else self._follow(course, stops)
             if decision and decision["skips"]:
-                self._make_up_for(
-                    course,
-                    decision,
-                    stops,
-                    carried.move_on(before or {}, course.snapshot, steady, int(decision["steps"])),
-                )
+                stores = self.carried.stores([course.snapshot[path] for path in moving])
+                rates = carried.move_on(before or {}, course.snapshot, steady, int(decision["steps"]))
+                self._make_up_for(course, decision, stops, {"stores": stores, "rates": rates})
         finally:
             self._is_skipping = False
         course.at_step, course.step_began_at, course.step_began = self.totals, current.done, time.perf_counter()

@@ -204,7 +204,7 @@ def _result(comparison: Comparison, patched: Job, claim: Claim, faults: list[Fau
         losses_before=_losses(old),
         losses_after=_losses(new),
         first_difference=_located(first, old, new) if first else None,
-        not_run=[] if new.ended != "completed" and first else [*added, *removed],
+        not_run=[] if new.ended != "completed" and first else list(dict.fromkeys([*added, *removed])),
         coverage=coverage,
     )
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from statistics import median
 
 from advisor.model.gating import GateRun
@@ -44,6 +45,7 @@ CLEARLY = 2.5
 """A deviation is called a fault only at this many times what is allowed. Below that, nothing is proved."""
 VOLATILE = 1e-2
 """A figure that moves this much in a control is about time, chance or the machine."""
+MOST_OPTIMIZERS = 8
 OF_GRADIENTS = ("gradient", "gradient size")
 WITNESSES = ("inputs", "outputs", "loss")
 LEFT_BEHIND = ("printed", "saved text", "saved tensor", "saved bytes")
@@ -140,12 +142,26 @@ def first_doubt(old: GateRun, new: GateRun) -> tuple[float, str | None]:
     for a, b in zip(old.skips, new.skips, strict=False):
         if (a.stores, a.random_state) != (b.stores, b.random_state) or not a.is_plain:
             doubts.append((a.update, f"skipping steps of {b.loop} may not have left the two versions alike"))
-    if sum(each.steps > 0 for each in old.optimizers) != sum(each.steps > 0 for each in new.optimizers):
-        doubts.append((0, "the two versions use different numbers of optimizers, so their updates cannot be paired"))
-    sizes = [sorted(each.size for each in run.parameters.values()) for run in (old, new)]
-    if sizes[0] != sizes[1] and sum(sizes[0]) == sum(sizes[1]):
-        doubts.append((0, "the weights are split into tensors in another way, so they cannot be paired"))
+    if not new.error:
+        doubts += _regrouped(old, new)
     return min(doubts, default=(math.inf, None))
+
+
+def _regrouped(old: GateRun, new: GateRun) -> list[tuple[int, str]]:
+    """Where the same weights are trained in other portions, updates cannot be paired."""
+    before, after = ([[run.parameters[n].size for n in each.parameters] for each in run.updates] for run in (old, new))
+    index = next((i for i, (a, b) in enumerate(zip(before, after, strict=False)) if sorted(a) != sorted(b)), None)
+    if index is None:
+        return []
+    if sum(before[index]) == sum(after[index]):
+        return [(index, "the weights are split into tensors in another way, so they cannot be paired")]
+    for whole, parts in ((before, after), (after, before)):
+        if (
+            sum(whole[index]) in accumulate(map(sum, parts[index : index + MOST_OPTIMIZERS]))
+            and parts[index : index + 1] != parts[index + 1 : index + 2]
+        ):
+            return [(index, "optimizers were merged or split, so their updates cannot be paired")]
+    return []
 
 
 def unit_roundoff(run: GateRun) -> float:
