@@ -6,7 +6,10 @@ from functools import cached_property
 from statistics import fmean
 from typing import TypeVar
 
-from advisor.model.base import Site
+import libcst as cst
+
+from advisor.analysis import Period, Place, Program, callbacks, during
+from advisor.model.base import Edit, Site
 from advisor.model.job import Job
 from advisor.model.profile import Profile
 from advisor.model.recording import Framework, Gpu, Operation, Settings, Survey
@@ -114,6 +117,18 @@ class Evidence:
     def origins(self) -> Origins:
         return Origins(self.project, self.survey, self.job.arguments)
 
+    @cached_property
+    def program(self) -> Program:
+        return Program(self.project, self.survey.executed)
+
+    @cached_property
+    def training(self) -> Period:
+        """The code that may run in the loops over epochs and steps."""
+        sites = [loop.site for loop in self.plan.loops.values() if loop.site and loop.role != "outer"]
+        loops = [Place(self.source(site), self.source(site).statement_at(site.line)) for site in sites]
+        is_driven = self.plan.loops[self.plan.step].site is None
+        return during(self.program, loops, callbacks(self.program) if is_driven else ())
+
     @property
     def step_site(self) -> Site:
         """The loop over steps, or the place that starts it in a library."""
@@ -134,6 +149,16 @@ class Evidence:
 
     def ran(self, file: str, lines: Iterable[int]) -> bool:
         return not set(lines).isdisjoint(self.survey.executed.get(file, ()))
+
+    def in_unrun_code(self, edits: Iterable[Edit]) -> list[Edit]:
+        """The edits that touch a statement which the probe did not run."""
+
+        def is_unrun(edit: Edit) -> bool:
+            source = self.project.source(edit.file)
+            parts = (part for part in source.find(cst.BaseSmallStatement) if source.span(part)[0] < edit.end)
+            return any(not self.program.ran(Place(source, p)) for p in parts if edit.start <= source.span(p)[1])
+
+        return [edit for edit in edits if is_unrun(edit)]
 
     def cost(self, share: float, is_bound: bool = False) -> Cost:
         return Cost(share=share, ms_per_step=share * self.step_ms, is_bound=is_bound)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from advisor.analysis import require
 from advisor.engine.evidence import Evidence, NotApplicable, NotMeasured
 from advisor.engine.rule import Fix, Problem, Rule
 from advisor.model.base import Site
@@ -62,10 +63,7 @@ def _written_up(rule: Rule, problem: Problem, evidence: Evidence) -> tuple[Findi
     if problem.fix and evidence.probed:
         try:
             written = problem.fix()
-            alternatives = [written] if isinstance(written, Fix) else written
-            for fix in alternatives:
-                evidence.project.patched(fix.edits)
-            fixes = alternatives
+            fixes = _sound([written] if isinstance(written, Fix) else written, evidence)
         except Declined as reason:
             declined = str(reason)
     site = problem.site
@@ -83,6 +81,21 @@ def _written_up(rule: Rule, problem: Problem, evidence: Evidence) -> tuple[Findi
         declined=declined,
     )
     return finding, fixes, (problem.cost.share or 0) if problem.expected_gain is None else problem.expected_gain
+
+
+def _sound(alternatives: Sequence[Fix], evidence: Evidence) -> list[Fix]:
+    """Those that apply, and whose assumptions no line of the project may break."""
+    kept, refusals = [], []
+    for fix in alternatives:
+        try:
+            require(evidence.program, fix.assumes)
+            evidence.project.patched(fix.edits)
+            kept.append(fix)
+        except Declined as reason:
+            refusals.append(reason)
+    if refusals and not kept:
+        raise refusals[0]
+    return kept
 
 
 def _lines(site: Site | None, evidence: Evidence) -> list[str]:

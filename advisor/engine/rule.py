@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from advisor.analysis import Assumption
 from advisor.engine.evidence import Evidence
 from advisor.model.base import Edit, Effect, Site
 from advisor.model.recording import Observed
@@ -24,7 +25,7 @@ class Fix:
     frees_memory: bool = False
     """Worth keeping at equal speed, provided that `took_effect` shows the leak gone."""
     touches_output: bool = False
-    """Has the gate compare what the script prints."""
+    """Has no effect: the gate always compares what the script prints."""
     changes_batches: bool = False
     """An epoch gets another number of steps, so only whole epochs can be compared."""
     workers: int = 0
@@ -41,6 +42,8 @@ class Fix:
     """What it is expected to add to the first start alone, which fills torch's cache of compiled code."""
     precautions: list[Edit] = field(default_factory=list)
     """Those of `edits` with lines meant for other runs, such as a guard's fallback. Every other new line must run."""
+    assumes: list[Assumption] = field(default_factory=list)
+    """What it takes as fixed for the whole job. If any line of the project may break one, the fix is declined."""
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ def remove_statements(source: Source, statements: list[Statement]) -> list[Edit]
 def _is_plain_if(source: Source, node: cst.CSTNode | None) -> bool:
     if not isinstance(node, cst.If) or node.orelse or source.statement(node) is not node:
         return False
-    calls = (source.code(call.func) for call in source.find(cst.Call, node.test))
+    calls = (source.qualified(call.func) or "" for call in source.find(cst.Call, node.test))
     return all(name.endswith("is_available") for name in calls) and not source.find(cst.NamedExpr, node.test)
 
 

@@ -10,7 +10,7 @@ from advisor.model.recording import Built, Loader, Optimizer
 from advisor.patching import configs, edits
 from advisor.patching.changes import Change, Origin
 from advisor.patching.following import UNKNOWN, Follower, Place
-from advisor.patching.source import Declined, Source, argument
+from advisor.patching.source import Declined, Source, argument, literal_key
 
 __all__ = ["Change", "Origin", "Origins", "Place"]
 
@@ -134,7 +134,8 @@ class Origins(Follower):
 
     def _spelled(self, source: Source, name: str) -> bool:
         """Whether the keyword might travel in a dictionary: it is written somewhere, or a file is read."""
-        return name in source.text or any(name in self.project.text(file) for file in self.project.configs())
+        in_code = source.has_name(name) or any(literal_key(each) == name for each in source.find(cst.SimpleString))
+        return in_code or any(name in self.project.text(file) for file in self.project.configs())
 
 
 def _value_of(code: str) -> object:

@@ -138,6 +138,10 @@ class Source:
         plain = [node for node in self.find(cst.Name, within) if node.value == code and not self._is_label(node)]
         return [*dotted, *plain]
 
+    def has_name(self, *names: str, within: cst.CSTNode | None = None) -> bool:
+        """Whether the code has such a variable, attribute, keyword or import. Comments and strings do not count."""
+        return any(node.value in names for node in self.find(cst.Name, within))
+
     def _is_label(self, name: cst.Name) -> bool:
         parent = self.parent(name)
         is_attribute = isinstance(parent, cst.Attribute) and parent.attr is name
@@ -208,3 +212,15 @@ def argument(call: cst.Call, keyword: str | None, position: int | None = None) -
     positional = [arg for arg in call.args if not arg.keyword and arg.star != "**"]
     by_position = position is not None and not any(arg.star for arg in positional[: position + 1])
     return next(iter(named or (positional[position:][:1] if by_position else [])), None)
+
+
+def literal_key(node: cst.CSTNode | None) -> str | None:
+    """The text of a string, or the digits of an integer."""
+    if isinstance(node, cst.SimpleString | cst.Integer):
+        return str(node.evaluated_value)
+    return None
+
+
+def is_constant(node: cst.CSTNode | None, *words: str) -> bool:
+    """Whether the node is one of `True`, `False` and `None`."""
+    return isinstance(node, cst.Name) and node.value in words

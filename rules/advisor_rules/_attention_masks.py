@@ -1,25 +1,24 @@
 """Turns the mask of a written-out attention into arguments of `scaled_dot_product_attention`."""
 
-import re
-
 import libcst as cst
 
+from advisor.analysis import Place, Program, SetOnce, require
 from advisor.engine import Declined
 from advisor.patching import edits
-from advisor.patching.source import Source, argument
+from advisor.patching.source import Source, argument, is_constant, literal_key
 from advisor_rules._attention_chain import Link
 from advisor_rules._recorded_calls import called_name, operands
 from advisor_rules._variables import definition, number
 
-INFINITY = re.compile(r"""-float\(.inf.\)|float\(.-inf.\)|-\w+\.inf""", re.IGNORECASE)
-LOWEST = re.compile(r"torch\.finfo\(.*\)\.min|-torch\.finfo\(.*\)\.max")
 CREATORS = ("ones", "zeros", "full", "arange", "new_ones", "ones_like")
 RESHAPERS = ("tril", "triu", "tril_", "triu_", "view", "reshape", "unsqueeze", "bool", "to", "logical_not", "eq", "abs")
 
 
-def is_causal(source: Source, link: Link) -> bool:
-    """It hides exactly the future, and is built so that it does at every length."""
+def is_causal(program: Program, source: Source, link: Link) -> bool:
+    """It hides exactly the future, is built so that it does at every length, and stays as it was built."""
     if link.kind not in ("fill", "add") or not (link.made and (parts := _fixed_parts(source, link.arguments[0]))):
+        return False
+    if not _stay(program, source, parts):
         return False
     # A window looks causal for as long as sequences are short, and an offset serves a cache of earlier keys.
     slices = [s for each in parts if isinstance(each, cst.Subscript) for s in source.find(cst.Slice, each)]
@@ -38,6 +37,11 @@ def is_causal(source: Source, link: Link) -> bool:
     return bool(link.made.causal_mask and is_triangle)
 
 
+def _stay(program: Program, source: Source, parts: list[cst.BaseExpression]) -> bool:
+    named = (each for each in parts if isinstance(each, cst.Name | cst.Attribute) and not is_constant(each, "False"))
+    return all(SetOnce(Place(source, each)).holds(program) for each in named)
+
+
 def _diagonal(source: Source, call: cst.Call) -> float | None:
     named = argument(call, "diagonal")
     given = [named.value] if named else operands(source, call)[1:]
@@ -45,16 +49,32 @@ def _diagonal(source: Source, call: cst.Call) -> float | None:
 
 
 def _hides(source: Source, value: cst.BaseExpression) -> bool:
-    code = source.code(value)
-    return bool(INFINITY.fullmatch(code) or LOWEST.fullmatch(code) or (number(source, value) or 0) <= -1e4)
+    is_negated, size = _signed(value)
+    limit = size.attr.value if isinstance(size, cst.Attribute) and called_name(source, size.value) == "finfo" else None
+    is_lowest = limit == ("max" if is_negated else "min")
+    return _is_minus_infinity(source, value) or is_lowest or (number(source, value) or 0) <= -1e4
 
 
-def check_fill(source: Source, link: Link) -> None:
+def _signed(value: cst.BaseExpression) -> tuple[bool, cst.BaseExpression]:
+    if isinstance(value, cst.UnaryOperation) and isinstance(value.operator, cst.Minus):
+        return True, value.expression
+    return False, value
+
+
+def _is_minus_infinity(source: Source, value: cst.BaseExpression) -> bool:
+    is_negated, size = _signed(value)
+    if isinstance(size, cst.Call) and source.qualified(size.func) == "float" and len(size.args) == 1:
+        return (literal_key(size.args[0].value) or "").lower() == ("inf" if is_negated else "-inf")
+    return is_negated and source.qualified(size) in ("math.inf", "torch.inf", "numpy.inf", "numpy.Inf")
+
+
+def check_fill(program: Program, source: Source, link: Link) -> None:
     """A finite fill gives a row with nothing left equal weights, and the fused function gives it none."""
     mask, value = link.arguments
     if isinstance(value, cst.Name | cst.Attribute) and len(found := source.assignments(source.code(value))) == 1:
+        require(program, [SetOnce(Place(source, value))])
         value = found[0].value or value
-    if INFINITY.fullmatch(source.code(value)):
+    if _is_minus_infinity(source, value):
         return
     if not _hides(source, value):
         raise Declined(f"the mask at {source.site(mask)} fills with `{source.code(value)}`, which may not hide a score")

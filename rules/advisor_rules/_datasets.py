@@ -1,15 +1,14 @@
 """What the rules about loaders need to know of a dataset."""
 
 import re
-from collections.abc import Iterator
 
 import libcst as cst
 
-from advisor.engine import Evidence, Site
+from advisor.analysis import DatasetUnchanged, Fetching, after, fetching
+from advisor.analysis.things import Thing
+from advisor.engine import Evidence
 from advisor.model.recording import Dataset, Fetch, Loader
-from advisor.patching.source import Source, method_name, receiver
-
-MUTATORS = ("append", "extend", "insert", "pop", "remove", "clear", "update", "add", "sort", "reverse", "copy_")
+from advisor.patching.source import Source
 
 
 def wait_share(evidence: Evidence, loader: Loader) -> float:
@@ -60,68 +59,33 @@ def apart_from_generators(dataset: Dataset, paths: list[str]) -> list[str]:
     return [path for path in paths if path not in dataset.generators]
 
 
-def change_after_setup(evidence: Evidence, dataset: Dataset) -> str | None:
-    """Why the dataset may change while training, from what was seen or from code that did not run."""
-    if seen := apart_from_generators(dataset, dataset.changed_between_passes + dataset.changed_within_pass):
-        return f"{spelled(seen[0])} changes while the script trains"
-    site = next(writes_to(evidence, dataset), None)
-    return f"{site} may change the dataset while the script trains" if site else None
+def what_is_fetched(evidence: Evidence, loader: Loader) -> Fetching:
+    assert loader.dataset
+    program, held = evidence.program, loader.dataset.held
+    calls = evidence.source(loader.stack[0]).expressions_at(loader.stack[0]) if loader.stack else []
+    built = frozenset[Thing]().union(*(program.things(each) for each in calls if isinstance(each, cst.Call)))
+    attributes = {name for path in held for name in re.findall(r"\.(\w+)", path)}
+    return fetching(program, built, {name.rpartition(".")[2] for name in loader.dataset.types}, attributes)
 
 
-def writes_to(evidence: Evidence, dataset: Dataset) -> Iterator[Site]:
-    attributes = {name for path in dataset.held for name in re.findall(r"\.(\w+)", path)}
-    variables = {path[1:] for path in dataset.held if re.fullmatch(r":\w+", path)}
-    classes = {name.rpartition(".")[2] for name in dataset.types}
-    for source in evidence.project.sources():
-        for node in source.find(cst.Attribute):
-            if (
-                node.attr.value in attributes
-                and _is_changed(source, node)
-                and _may_be_late(evidence, source, node, classes)
-            ):
-                yield source.site(node)
-        for name in variables:
-            declared = {source.scope(g) for g in source.find(cst.Global) if name in re.findall(r"\w+", source.code(g))}
-            for use in source.mentions(name):
-                at_top = source.scope(use) is source.module and source.loops_around(use)
-                if _is_changed(source, use) and (
-                    source.scope(use) in declared or (at_top and _in_training(evidence, source, use))
-                ):
-                    yield source.site(use)
+def stays_as_built(evidence: Evidence, loader: Loader) -> DatasetUnchanged:
+    later = after(evidence.program, loader.stack) if loader.stack else evidence.training
+    return DatasetUnchanged(what_is_fetched(evidence, loader), later, "once the loader is built")
 
 
-def _is_changed(source: Source, node: cst.CSTNode) -> bool:
-    parent = source.parent(node)
-    if isinstance(parent, cst.Subscript) and parent.value is node:
-        return _is_changed(source, parent)
-    call = source.parent(parent) if parent else None
-    if isinstance(call, cst.Call) and isinstance(parent, cst.Arg):
-        return source.code(call.func).endswith("shuffle")
-    mutated = isinstance(call, cst.Call) and method_name(call) in MUTATORS and receiver(call) is node
-    return mutated or source.is_written(node)
+def seen_to_change(dataset: Dataset) -> str | None:
+    seen = apart_from_generators(dataset, dataset.changed_between_passes + dataset.changed_within_pass)
+    return f"{spelled(seen[0])} changes while the script trains" if seen else None
 
 
-def _in_training(evidence: Evidence, source: Source, node: cst.CSTNode) -> bool:
-    planned = {loop.site for loop in evidence.plan.loops.values()}
-    return any(source.site(loop) in planned for loop in source.loops_around(node))
-
-
-def _may_be_late(evidence: Evidence, source: Source, node: cst.Attribute, classes: set[str]) -> bool:
-    scope = source.scope(node)
-    if source.code(node.value) != "self":
-        over_weights = (
-            isinstance(loop, cst.For) and re.search(r"parameters|modules", source.code(loop.iter))
-            for loop in source.loops_around(node)
-        )
-        unseen = isinstance(scope, cst.FunctionDef) and not evidence.ran(source.file, source.lines(node))
-        return not any(over_weights) and (_in_training(evidence, source, node) or unseen)
-    owner = source.scope(scope)
-    if not (isinstance(scope, cst.FunctionDef) and isinstance(owner, cst.ClassDef) and owner.name.value in classes):
-        return False
-    if scope.name.value in ("__getitem__", "__call__") or scope.decorators:
-        return not evidence.ran(source.file, source.lines(node))
-    return scope.name.value != "__init__" and any(
-        getattr(getattr(other.scope(call), "name", None), "value", None) != "__init__"
-        for other in evidence.project.sources()
-        for call in other.calls_to(f".{scope.name.value}")
+def methods_of(evidence: Evidence, loader: Loader, name: str) -> list[tuple[Source, cst.FunctionDef]]:
+    """Those that the project gives the dataset's class, its own before those that it inherits."""
+    solved = evidence.program.solved
+    classes = solved.heap.classes
+    owners = (
+        each
+        for node in classes.by_name.get(loader.dataset_type.rpartition(".")[2], ())
+        for each in classes.lineage[node]
     )
+    methods = (each for owner in owners for each in owner.body.body if isinstance(each, cst.FunctionDef))
+    return [(solved.functions[each], each) for each in methods if each.name.value == name]

@@ -9,6 +9,7 @@ from typing import Any
 import libcst as cst
 import numpy as np
 
+from advisor.analysis.expressions import index_key
 from advisor.patching.source import Source, argument
 from advisor_rules._recorded_calls import called_name, operands
 from advisor_rules._variables import contains, definition, number
@@ -72,6 +73,8 @@ class Formula:
     root: cst.BaseExpression
     inlined: dict[cst.Assign, set[cst.CSTNode]] = field(default_factory=dict)
     """From the last evaluation: the assignments that were followed, with the mentions that led to each."""
+    constants: list[cst.BaseExpression] = field(default_factory=list)
+    """From the last evaluation: the globals and attributes whose values were taken from their definitions."""
     _keys: dict[cst.CSTNode, Key] = field(default_factory=dict)
 
     def key(self, node: cst.BaseExpression) -> Key:
@@ -99,7 +102,7 @@ class Formula:
             yield from self.parts(each, stop, depth - bool(assignment))
 
     def value(self, given: dict[Key, Any]) -> Any:
-        self.inlined = {}
+        self.inlined, self.constants = {}, []
         try:
             with np.errstate(all="ignore"):
                 return self._value(self.root, given)
@@ -115,10 +118,11 @@ class Formula:
         if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Minus):
             return [node.expression]
         if isinstance(node, cst.Attribute | cst.Subscript) and called_name(source, node.value) == "max":
-            return [node.value] if source.code(node).endswith((".values", "[0]")) else None
+            taken = node.attr.value if isinstance(node, cst.Attribute) else index_key(node)
+            return [node.value] if taken in ("values", "0") else None
         if (
             isinstance(node, cst.Call)
-            and not source.code(node.func).startswith("self.")
+            and (source.qualified(node.func) or "").partition(".")[0] != "self"
             and not any(a.star for a in node.args)
         ):
             name, given = called_name(source, node), operands(source, node)
@@ -126,7 +130,7 @@ class Formula:
                 return given[:1]
             if name in FUNCTIONS and not any(arg.keyword for arg in node.args):
                 return given
-            if name == "detach" and "max" in source.code(node):  # a shift that has no gradient anyway
+            if name == "detach" and source.has_name("max", "amax", within=node):  # a shift that has no gradient anyway
                 return given
         return None
 
@@ -167,7 +171,10 @@ class Formula:
             or contains(source, assignments[0], node)
         ):
             raise NotAFormula
-        return Formula(source, assignments[0].value).value({})
+        definition = Formula(source, assignments[0].value)
+        value = definition.value({})
+        self.constants += [node, *definition.constants]
+        return value
 
     def _reduced(self, call: cst.Call, name: str, x: Any) -> Any:
         source = self.source

@@ -1,12 +1,13 @@
 """Reads the code, run or not, for a way from a value to a backward pass."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import libcst as cst
 
+from advisor.analysis import Place, during
+from advisor.analysis.sharing import readers_elsewhere
 from advisor.engine import Evidence, Site
-from advisor.patching.source import Source, Statement, method_name, receiver
+from advisor.patching.source import Source, Statement, argument, method_name, receiver
 from advisor_rules._recorded_calls import called_name
 
 BACKWARD_CALLS = (".backward", ".manual_backward", "torch.autograd.grad", "torch.autograd.backward")
@@ -21,15 +22,19 @@ class Flow:
     """Backward calls that the value may reach."""
     unseen: list[Site] = field(default_factory=list)
     """Statements that did not run, and would take the value further."""
+    followed: set[tuple[Statement, frozenset[str] | None]] = field(default_factory=set)
 
 
 def backward_calls(evidence: Evidence, ran: bool) -> list[Site]:
-    return [
-        source.site(call)
-        for source in evidence.project.sources()
-        for call in source.calls_to(*BACKWARD_CALLS)
-        if evidence.ran(source.file, source.lines(call)) == ran
-    ]
+    return [at.site for at in backward_places(evidence) if evidence.program.ran(at) == ran]
+
+
+def backward_places(evidence: Evidence) -> list[Place]:
+    """Under any alias."""
+    written = [Place(s, call) for s in evidence.program.sources for call in s.calls_to(*BACKWARD_CALLS)]
+    return list(
+        dict.fromkeys([*written, *(Place(at.source, at.node) for at in evidence.program.calls(*BACKWARD_CALLS))])
+    )
 
 
 def forward_code(evidence: Evidence) -> set[tuple[str, int]]:
@@ -56,9 +61,19 @@ def flow_from(evidence: Evidence, source: Source, start: Statement, names: set[s
 
 
 def _follow(
-    evidence: Evidence, source: Source, start: Statement, names: set[str] | None, flow: Flow, depth: int
+    evidence: Evidence,
+    source: Source,
+    start: Statement,
+    names: set[str] | None,
+    flow: Flow,
+    depth: int,
+    returns: bool = True,
 ) -> None:
-    carriers = set(names or ())
+    key = start, None if names is None else frozenset(names)
+    if key in flow.followed:
+        return
+    flow.followed.add(key)
+    carriers, backwards = set(names or ()), {at.source.statement(at.node) for at in backward_places(evidence)}
     for index, statement in enumerate([start, *_statements_after(source, start)]):
         if not (index == 0 and names is None) and not _reads(source, statement, carriers):
             if index and _always_runs(evidence, source, statement, start):
@@ -66,16 +81,34 @@ def _follow(
             continue
         stored = _targets(source, statement)
         carriers |= stored
-        if source.calls_to(*BACKWARD_CALLS, within=statement) or _calls_a_trainer(
-            evidence, source, statement, carriers, index
-        ):
+        if statement in backwards or (index and _calls_a_trainer(evidence, source, statement, carriers)):
             flow.backwards.append(source.site(statement))
         if stored and not evidence.ran(source.file, source.lines(statement)):
             flow.unseen.append(source.site(statement))
-        if any(name.startswith("self.") for name in stored):  # any other method may pick it up
-            flow.backwards += backward_calls(evidence, ran=False)
-        if any(source.find(kind, statement) for kind in (cst.Return, cst.Yield)):
+        if depth:
+            _follow_elsewhere(evidence, source, statement, carriers if index or names else set(), flow, depth - 1)
+        if returns and any(source.find(kind, statement) for kind in (cst.Return, cst.Yield)):
             _follow_callers(evidence, source.scope(statement), flow, depth)
+
+
+def _follow_elsewhere(
+    evidence: Evidence, source: Source, statement: Statement, carriers: set[str], flow: Flow, depth: int
+) -> None:
+    """Through what the statement leaves in an attribute, a global or a list, and into the functions that it calls."""
+    program = evidence.program
+    for at in readers_elsewhere(program, Place(source, statement)):
+        reader = at.source.statement(at.node)
+        if isinstance(reader, cst.SimpleStatementLine) and not _is_cut(at.source, at.node):
+            _follow(evidence, at.source, reader, None, flow, depth)
+    for call in source.find(cst.Call, statement):
+        for callee in (each for each in program.things(call.func) if isinstance(each.node, cst.FunctionDef)):
+            function = cst.ensure_type(callee.node, cst.FunctionDef)
+            other, params = program.solved.functions[function], function.params.params[callee.kind == "method" :]
+            given = ((param.name.value, argument(call, param.name.value, at)) for at, param in enumerate(params))
+            if names := {name for name, arg in given if arg and _reads(source, arg, carriers)}:
+                # What it returns is followed here, and its other callers do not get this value.
+                first = other.statement(other.find(cst.BaseSmallStatement, function)[0])
+                _follow(evidence, other, first, names, flow, depth, returns=False)
 
 
 def _follow_callers(evidence: Evidence, function: cst.CSTNode, flow: Flow, depth: int) -> None:
@@ -85,25 +118,24 @@ def _follow_callers(evidence: Evidence, function: cst.CSTNode, flow: Flow, depth
         _follow(evidence, source, source.statement(call), None, flow, depth - 1)
 
 
-def calls_of(evidence: Evidence, function: cst.FunctionDef) -> Iterator[tuple[Source, cst.Call]]:
-    for source in evidence.project.sources():
-        for call in source.find(cst.Call):
-            if (source.qualified(call.func) or "").rpartition(".")[2] == function.name.value:
-                yield source, call
+def calls_of(evidence: Evidence, function: cst.FunctionDef) -> list[tuple[Source, cst.CSTNode]]:
+    """By its name, and wherever it may arrive as a value."""
+    named = [
+        Place(source, call)
+        for source in evidence.project.sources()
+        for call in source.find(cst.Call)
+        if (source.qualified(call.func) or "").rpartition(".")[2] == function.name.value
+    ]
+    aliased = evidence.program.callers(function) if function.name.value != "forward" else []
+    return [(at.source, at.node) for at in dict.fromkeys([*named, *aliased])]
 
 
-def _calls_a_trainer(evidence: Evidence, source: Source, statement: Statement, carriers: set[str], index: int) -> bool:
-    """Whether the value is handed to a function of the user's that runs a backward pass."""
-    called = {
-        source.code(call.func).rpartition(".")[2]
-        for call in source.find(cst.Call, statement)
-        if index and any(_reads(source, arg, carriers) for arg in call.args)
-    }
-    return any(
-        function.name.value in called and other.calls_to(*BACKWARD_CALLS, within=function)
-        for other in evidence.project.sources()
-        for function in other.find(cst.FunctionDef)
-    )
+def _calls_a_trainer(evidence: Evidence, source: Source, statement: Statement, carriers: set[str]) -> bool:
+    """Whether the value is handed to a function of the user's that may run a backward pass."""
+    calls = (call for call in source.find(cst.Call, statement) if any(_reads(source, a, carriers) for a in call.args))
+    places = [Place(source, call) for call in calls]
+    called = during(evidence.program, places) if places else ()
+    return any(at in called for at in backward_places(evidence))
 
 
 def _statements_after(source: Source, start: Statement) -> list[Statement]:
@@ -126,10 +158,13 @@ def _reads(source: Source, node: cst.CSTNode, names: set[str]) -> bool:
     for mention in (mention for name in names for mention in source.mentions(name, node)):
         parent = source.parent(mention)
         overwritten = source.is_written(mention) and not isinstance(parent, cst.AugAssign)
-        cut = any(isinstance(a, cst.Attribute) and a.attr.value in CUTS_THE_GRAPH for a in source.ancestors(mention))
-        if not overwritten and not cut:
+        if not overwritten and not _is_cut(source, mention):
             return True
     return False
+
+
+def _is_cut(source: Source, node: cst.CSTNode) -> bool:
+    return any(isinstance(each, cst.Attribute) and each.attr.value in CUTS_THE_GRAPH for each in source.ancestors(node))
 
 
 def _targets(source: Source, statement: Statement) -> set[str]:

@@ -8,6 +8,7 @@ from advisor.model.recording import Framework
 from advisor.patching.configs import Scalar
 from advisor.patching.origins import Change
 from advisor_rules._frameworks import set_on_gpu, set_option
+from advisor_rules._scaler import refuse_fused_sgd
 
 CLIPS = ("torch.nn.utils.clip_grad_norm_", "torch.nn.utils.clip_grad_value_")
 
@@ -19,6 +20,8 @@ def switch_on(evidence: Evidence, framework: Framework, device: str, dtype: Half
         _refuse_for_lightning(evidence, framework)
     elif framework.name != "transformers" and short == "fp16":
         _refuse_unscaled(evidence)
+    if short == "fp16":
+        refuse_fused_sgd(evidence)
     name, change = _setting(evidence, framework, device, short)
     notes = ["On a CPU without bf16 units this is many times slower."] * (device == "cpu")
     notes += ["bf16 needs an NVIDIA GPU from Ampere on."] * (device == "cuda" and short == "bf16")
@@ -68,7 +71,7 @@ def _refuse_for_lightning(evidence: Evidence, framework: Framework) -> None:
     for source in evidence.project.sources():
         for call in source.calls_to(".numpy"):
             unseen = source.enclosing(call, cst.ClassDef) and not evidence.ran(source.file, source.lines(call))
-            if unseen and ".float()" not in source.code(call):
+            if unseen and not source.calls_to(".float", ".double", within=call):
                 raise Declined(f"{source.site(call)} did not run, and `numpy()` raises if it gets a bf16 tensor")
 
 

@@ -1,18 +1,15 @@
 """A model that only passes gradients on to its input, as a critic does in a generator's step."""
 
-import re
-
 import libcst as cst
 
+from advisor.analysis import Assumption, GradientsUnread, NotSwitched, Place, during
+from advisor.analysis.periods import is_conditional
 from advisor.engine import Declined, Evidence, Fix
 from advisor.model.base import Edit
 from advisor.model.recording import Forward, Observed
 from advisor.patching import edits
-from advisor_rules._gradient_flow import backward_calls
-
-FREEZES_OR_READS = re.compile(
-    r"\.requires_grad_\((?!True\)|\))|\.requires_grad\s*=(?!=)|(?<!autograd)\.grad\b|clip_grad"
-)
+from advisor_rules._gradient_flow import backward_calls, backward_places
+from advisor_rules._models import things_of
 
 
 def passing_calls(run: Observed) -> list[Forward]:
@@ -24,17 +21,31 @@ def passing_calls(run: Observed) -> list[Forward]:
 def freeze_meanwhile(evidence: Evidence, calls: list[Forward]) -> Fix:
     if unseen := backward_calls(evidence, ran=False):
         raise Declined(f"{unseen[0]} did not run, and may need the gradients")
-    for source in evidence.project.sources():
-        if found := FREEZES_OR_READS.search(source.text):
-            raise Declined(f"{source.file} has `{found[0]}`, so it may freeze weights or use these gradients itself")
-        for step in source.calls_to(".step"):
-            if not step.args and not evidence.ran(source.file, source.lines(step)):
-                raise Declined(f"{source.site(step)} did not run, and may apply these gradients")
+    for step in evidence.program.calls(".step"):
+        is_of_a_scheduler = all(each.name.startswith("torch.optim.lr_scheduler.") for each in step.owners)
+        if not is_of_a_scheduler and not evidence.program.ran(step):
+            raise Declined(f"{step.site} did not run, and may apply these gradients")
+    assumes: list[Assumption] = []
+    for model in (evidence.survey.models[call.model] for call in calls):
+        weights = things_of(evidence, model)
+        assumes += [NotSwitched(model.name, weights), GradientsUnread(model.name, weights)]
+    for reset in evidence.program.calls(".zero_grad"):
+        if is_conditional(reset) and not _with_its_backward(evidence, reset):
+            raise Declined(f"{reset.site} may be skipped, and these gradients then be applied")
     return Fix(
         title="Freeze its weights for that call",
         effect="exact",
         edits=[edit for call in calls for edit in _around(evidence, call)],
         took_effect=lambda run: len(passing_calls(run)) < len(calls),
+        assumes=assumes,
+    )
+
+
+def _with_its_backward(evidence: Evidence, reset: Place) -> bool:
+    """Whether its branch holds a whole update, as a generator's on every fifth step does."""
+    branch = reset.source.enclosing(reset.node, cst.If)
+    return branch is not None and any(
+        at in during(evidence.program, [Place(reset.source, branch)]) for at in backward_places(evidence)
     )
 
 

@@ -33,7 +33,7 @@ def period(evidence: Evidence, source: Source, node: cst.CSTNode, depth: int = 0
 
 def callers(evidence: Evidence, function: cst.FunctionDef) -> list[tuple[Source, cst.Call]]:
     """By name. None are given where two functions share it."""
-    name, sources = function.name.value, [s for s in evidence.project.sources() if function.name.value in s.text]
+    name, sources = function.name.value, evidence.project.sources()
     if sum(each.name.value == name for source in sources for each in source.find(cst.FunctionDef)) > 1:
         return []
     return [(source, call) for source in sources for call in source.find(cst.Call) if called_name(source, call) == name]

@@ -43,7 +43,7 @@ def stay_on_device(evidence: Evidence, trip: RoundTrip) -> list[Edit]:
         raise Declined(f"the download at {source.site(trip.download)} also converts")
     kept = trip.download.func
     assert isinstance(kept, cst.Attribute)
-    dot = source.text.rindex(".", *source.span(kept))
+    dot = source.span(kept.dot)[0]
     return edits.splice(source, dot, source.span(trip.download)[1], "")
 
 

@@ -2,6 +2,8 @@
 
 import libcst as cst
 
+from advisor.analysis import Place
+from advisor.analysis.sharing import readers_elsewhere
 from advisor.engine import Declined
 from advisor.model.base import Edit
 from advisor.patching import edits
@@ -24,6 +26,9 @@ def defer_read(calls: RecordedCalls, line: int) -> list[Edit]:
     made, name = calls.of(reads[0]), sums[0].target.value
     if not made or made.inputs[0].shape or not _is_a_factor(source, reads[0], sums[0]):
         raise Declined(f"the read at {source.site(statement)} was not seen to give a plain term of the sum")
+
+    if shared := readers_elsewhere(calls.program, Place(source, statement)):
+        raise Declined(f"`{name}` is also read at {shared[0].site}")
 
     tensor, dtype = operands(source, reads[0])[0], made.inputs[0].dtype
     is_count = "float" not in dtype and source.code(reads[0].func) != "float" and sums[0].value is reads[0]

@@ -2,6 +2,7 @@
 
 import libcst as cst
 
+from advisor.analysis.library import is_optimizer
 from advisor.engine import Declined, Evidence, Site
 from advisor.model.base import Edit
 from advisor.patching import edits
@@ -15,6 +16,7 @@ FIRST_SCALE = 1024
 
 
 def scale_gradients(evidence: Evidence) -> list[Edit]:
+    refuse_fused_sgd(evidence)
     updates = evidence.survey.low_precision.updates
     if not updates:
         raise _refusal("no optimizer applies the gradients")
@@ -44,6 +46,11 @@ def scale_gradients(evidence: Evidence) -> list[Edit]:
     return changes + edits.insert_after(source, last, f"{scaler}.update()")
 
 
+def refuse_fused_sgd(evidence: Evidence) -> None:
+    if any(each.fused and each.type.rpartition(".")[2] == "SGD" for each in evidence.survey.optimizers):
+        raise _refusal("fused SGD leaves its momentum unset if that skips the first step")
+
+
 def _refusal(reason: str) -> Declined:
     return Declined(f"fp16 needs a GradScaler, and {reason}")
 
@@ -67,13 +74,14 @@ def _backward_calls(evidence: Evidence, source: Source) -> list[cst.Call]:
 
 def _refuse_other_uses(evidence: Evidence, source: Source, steps: list[cst.Call], backwards: list[cst.Call]) -> None:
     """Also in code that did not run, which would meet scaled gradients."""
-    stepped = {source.code(step.func) for step in steps}
-    for other in evidence.project.sources():
-        reads = [node for node in other.find(cst.Attribute) if node.attr.value == "grad" and not other.is_written(node)]
-        calls = [call for call in other.calls_to(".step") if other.code(call.func) in stepped]
-        calls += other.calls_to(".backward", ".register_hook", ".register_post_accumulate_grad_hook")
-        if strays := [node for node in (*reads, *calls) if node not in (*steps, *backwards)]:
-            raise _refusal(f"{other.site(strays[0])} would mix scaled and unscaled gradients")
+    program, stepped = evidence.program, {source.code(step.func) for step in steps}
+    places = program.mentions(".grad", ".register_hook", ".register_post_accumulate_grad_hook")
+    places += program.calls(".backward", "torch.autograd.backward")
+    for at in program.calls(".step"):
+        is_named = isinstance(at.node, cst.Call) and at.source.code(at.node.func) in stepped
+        places += [at] if is_named or any(is_optimizer(each.name) for each in at.owners) else []
+    if strays := [at for at in places if at.node not in (*steps, *backwards)]:
+        raise _refusal(f"{strays[0].site} would mix scaled and unscaled gradients")
 
 
 def _unscaling(
@@ -117,6 +125,6 @@ def _definition(evidence: Evidence, source: Source, scaler: str, use: cst.Call) 
         is_visible = scope is source.module or (isinstance(scope, cst.FunctionDef) and scope in source.ancestors(use))
         if is_unconditional and is_visible and source.span(built)[1] < source.span(use)[0]:
             return imports + edits.insert_after(source, built, code)
-    if any("CUDA_VISIBLE_DEVICES" in each.text for each in evidence.project.sources()):
+    if evidence.program.strings("CUDA_VISIBLE_DEVICES") or evidence.program.given("CUDA_VISIBLE_DEVICES"):
         raise _refusal("making one at import would look for GPUs before the script has chosen them")
     return imports + edits.define_before(source, use, code)

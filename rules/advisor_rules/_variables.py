@@ -56,7 +56,7 @@ def definition(source: Source, name: cst.Name) -> cst.Assign | None:
     statement = source.statement(name)
     siblings = source.siblings(statement)
     for earlier in reversed(siblings[: siblings.index(statement)]):
-        if name.value in source.code(earlier) and name.value in changed_in(source, [earlier]):
+        if source.has_name(name.value, within=earlier) and name.value in changed_in(source, [earlier]):
             part = only_part(earlier)
             return part if isinstance(part, cst.Assign) and assigned_name(part) == name.value else None
     return None

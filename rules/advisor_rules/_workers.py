@@ -4,20 +4,26 @@ from dataclasses import dataclass
 
 import libcst as cst
 
+from advisor.analysis import DatasetUnchanged, Place, callbacks, during, require
+from advisor.analysis.periods import is_main_guard
 from advisor.engine import Declined, Evidence
+from advisor.model.base import Edit
 from advisor.model.recording import Dataset, Loader
 from advisor.patching import edits
 from advisor.patching.origins import Change, Origin
-from advisor.patching.source import Source
+from advisor.patching.source import Source, literal_key
 from advisor_rules._datasets import (
     apart_from_generators,
     built_by_the_same_call,
-    change_after_setup,
+    seen_to_change,
     spelled,
-    writes_to,
+    stays_as_built,
+    what_is_fetched,
 )
+from advisor_rules._recorded_calls import called_name
 
 WORKERS_POSITION = 5
+RESEEDS = "Give each worker its own random draws, and new ones each time it starts."
 RESEED = {
     "python": "{generator}.seed({seed})",
     "numpy-legacy": "{generator}.seed({seed})",
@@ -60,7 +66,10 @@ def _most_for(evidence: Evidence, loader: Loader) -> int:
 def can_persist(evidence: Evidence, loader: Loader) -> bool:
     """Persistent workers keep the copy of the dataset that they started with."""
     unchanged = (
-        each.dataset and not each.has_worker_init and not change_after_setup(evidence, each.dataset)
+        each.dataset
+        and not each.has_worker_init
+        and not seen_to_change(each.dataset)
+        and stays_as_built(evidence, each).holds(evidence.program)
         for each in built_by_the_same_call(evidence, loader)
     )
     return loader.built == 1 and loader.passes > 1 and all(unchanged)
@@ -114,11 +123,23 @@ def _refuse_unsafe(evidence: Evidence, loader: Loader, dataset: Dataset) -> None
         raise Declined(f"{spelled(in_steps[0])} changes during an epoch, and workers would not see that")
     if loader.is_stream and (dataset.generators or "builtins.generator" in dataset.types):
         raise Declined("the stream holds a generator, which a worker would restart in each epoch")
-    step = evidence.step_site
-    lines = evidence.source(step).lines(evidence.source(step).statement_at(step.line))
-    for site in writes_to(evidence, dataset):
-        if site.file == step.file and site.line in lines and loader.in_step:
-            raise Declined(f"{site} may change the dataset during an epoch, and workers would not see that")
+    require(evidence.program, [_stays_within_a_pass(evidence, loader)])
+
+
+def _stays_within_a_pass(evidence: Evidence, loader: Loader) -> DatasetUnchanged:
+    """Workers copy the dataset when a pass begins."""
+    program, fetched = evidence.program, what_is_fetched(evidence, loader)
+    loop = evidence.plan.loops.get(evidence.plan.step if loader.in_step else loader.loop or "")
+    functions, places = set(fetched.code.functions), []
+    if loop and loop.site:
+        source = evidence.source(loop.site)
+        places.append(Place(source, source.statement_at(loop.site.line)))
+    elif loop:  # a trainer's loop, which calls methods such as `training_step` and `on_train_batch_end`
+        named = (each for each in callbacks(program) if isinstance(each, cst.FunctionDef))
+        functions |= {each for each in named if {"step", "batch"} & set(each.name.value.split("_"))}
+    return DatasetUnchanged(
+        fetched, during(program, places, functions), "during an epoch, and workers would not see that"
+    )
 
 
 def _shards_itself(evidence: Evidence, loader: Loader) -> bool:
@@ -172,12 +193,18 @@ def _may_move(evidence: Evidence, origin: Origin, count: int, settings: dict[int
         elif not _takes_as_it_is(evidence, other, count):
             return False
     unseen = (
-        source.code(call)
+        (source, call)
         for source in evidence.project.sources()
         for call in source.find(cst.Call)
-        if source.code(call.func).endswith("Loader") and not evidence.ran(source.file, source.lines(call))
+        if (called_name(source, call) or "").endswith("Loader") and not evidence.ran(source.file, source.lines(call))
     )
-    return not count or not any(name in code for code in unseen for name in origin.names)
+    return not count or not any(_names(source, call, origin.names) for source, call in unseen)
+
+
+def _names(source: Source, call: cst.Call, names: tuple[str, ...]) -> bool:
+    """As a variable, an attribute or a key."""
+    keys = map(literal_key, source.find(cst.SimpleString, call))
+    return source.has_name(*names, within=call) or any(key in names for key in keys)
 
 
 def _takes_as_it_is(evidence: Evidence, loader: Loader, count: int) -> bool:
@@ -194,7 +221,7 @@ def _survives_spawn(evidence: Evidence, loader: Loader) -> bool:
     entry, dataset = evidence.entry, loader.dataset
     if entry.file.endswith(".ipynb"):
         return False  # a worker cannot import what a cell defines
-    guards = [node for node in entry.find(cst.If) if "__main__" in entry.code(node.test)]
+    guards = [node for node in entry.find(cst.If) if is_main_guard(entry, node)]
     guarded = {line for guard in guards for line in entry.lines(guard)}
     starts = [call.stack[-1] for call in evidence.survey.forwards if call.stack]
     if not dataset or not dataset.picklable or any(site.line not in guarded for site in starts):
@@ -246,11 +273,14 @@ def _reseed(evidence: Evidence, loader: Loader, dataset: Dataset) -> Change:
     name = source.unused_name(
         "seed_worker" + (f"_{same.index(dataset.generators)}" if same[0] != dataset.generators else "")
     )
-    function = (
-        f"def {name}(worker_id):\n"
-        '    """Give each worker its own random draws, and new ones each time it starts."""\n'
-        f"    info = {info}()\n" + "\n".join(f"    {line}" for line in lines)
+    function = f'def {name}(worker_id):\n    """{RESEEDS}"""\n    info = {info}()\n' + "\n".join(
+        f"    {line}" for line in lines
     )
     first = next(each for each in evidence.survey.loaders if each.stack and each.stack[0].file == source.file)
     definition = edits.define_before(source, source.call_at(first.stack[0]), function)
     return Change([*imports, *definition]) + _give(evidence, loader, "worker_init_fn", name)
+
+
+def run_only_in_workers(change: Change) -> list[Edit]:
+    """The definitions of `worker_init_fn`s, whose lines run in no process that is watched."""
+    return [edit for edit in change.edits if RESEEDS in edit.text]

@@ -22,10 +22,12 @@ def allocator_churn(evidence: Evidence) -> Iterator[Problem]:
 
     **Fix.** Two `mallopt` calls that keep freed memory in the process, behind a check for glibc. The process then
     holds on to its peak, and the report shows by how much that grew. Class: `exact`.
+
+    **Assumes** nothing of the script. The patch itself tests for glibc.
     """
     if not (evidence.environment.platform or "").startswith("Linux") or not evidence.on_cpu:
         raise NotApplicable("it concerns models on the CPU, on Linux")
-    if any("mallopt" in source.text for source in evidence.project.sources()):
+    if any(source.has_name("mallopt") for source in evidence.project.sources()):
         return
     steps = [(a, b) for a, b in pairwise(evidence.plan.steady) if b.index == a.index + 1]
     if not steps:

@@ -14,6 +14,10 @@ SMALLEST_SHARE = 0.05
 SMALLEST_KERNEL_SHARE = 0.2
 SMALLEST_CPU_SHARE = 0.3
 MOST_CALLS = 8
+TORCHS_OWN = (
+    *("torch.autocast", "torch.GradScaler"),
+    *(f"torch.{module}.{name}" for module in ("amp", "cuda.amp", "cpu.amp") for name in ("autocast", "GradScaler")),
+)
 CPU_MATH = ("::mm", "::addmm", "::bmm", "::baddbmm", "conv", "rnn", "attention")
 
 
@@ -30,6 +34,9 @@ def amp(evidence: Evidence) -> Iterator[Problem]:
     - The probe repeats one forward pass in the half type. A module that overflows, drifts or raises stays in fp32.
       So does a final sigmoid, and an operand that meets a large mask value or an fp32 tensor made in `forward`.
     - Lightning, the Hugging Face Trainer and Accelerate get [their own setting](frameworks.md) instead.
+
+    **Assumes** that values stay in the range that the probe saw. For fp16, also that no other line reads gradients,
+    runs a backward pass or steps an optimizer, and that the optimizer is not fused SGD.
 
     **Not proposed** on a CPU without bf16 units, where it is many times slower. **Refused** where the script has its
     own autocast, and for fp16 where gradients are read, applied by hand or differentiated again.
@@ -93,12 +100,10 @@ def _advice(evidence: Evidence) -> str:
 
 
 def _mixed_precision(evidence: Evidence) -> Fix:
-    for source in evidence.project.sources():
-        for call in source.find(cst.Call):
-            name = source.qualified(call.func) or ""
-            # `accelerator.autocast()` follows the framework's setting.
-            if name.endswith((".autocast", ".GradScaler")) and (name.startswith("torch.") or not evidence.framework):
-                raise Declined(f"the script has mixed precision of its own at {source.site(call)}: switch that on")
+    # `accelerator.autocast()` follows the framework's setting.
+    names = TORCHS_OWN if evidence.framework else (".autocast", ".GradScaler")
+    if own := [at for at in evidence.program.mentions(*names) if not isinstance(at.node, cst.ImportAlias)]:
+        raise Declined(f"the script has mixed precision of its own at {own[0].site}: switch that on")
     device = "cpu" if evidence.on_cpu and not evidence.survey.preview else "cuda"
     has_bf16 = (_gpu.capability(evidence) or (8, 0)) >= (8, 0) if device == "cuda" else True
     has_cudnn_rnn = device == "cuda" and bool(_gpu.layers(evidence) & _gpu.RNNS)
@@ -117,6 +122,7 @@ def _mixed_precision(evidence: Evidence) -> Fix:
         edits=changes + (scale_gradients(evidence) if scales else []),
         took_effect=lambda run: any(model.autocast for model in run.models),
         caveat=_caveat(device, dtype, scales, runs),
+        precautions=evidence.in_unrun_code(changes),
     )
 
 

@@ -17,6 +17,8 @@ def batch_size(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** Four or two times the batch size, as far as memory allows, changed where the script sets it. Whole
     epochs are compared. Class: `training`, because there are fewer updates and the learning rate may need tuning.
 
+    **Assumes** that memory grows no faster than the batch. Whatever else reads the same setting gets the new size too.
+
     **Refused** where batches do not come from one DataLoader, or where epochs cannot be timed.
     """
     if _gpu.preview_of(evidence):

@@ -1,21 +1,31 @@
-import re
 from collections.abc import Iterator
 from functools import partial
 
 import libcst as cst
 
+from advisor.analysis import Assumption, CopyWillDo, NeverUses, NoOptimizerStateLoaded, Place, TensorsKept, during
+from advisor.analysis.library import MAY_COPY
+from advisor.analysis.tensors import may_be_a_weight
+from advisor.analysis.things import Use, Write
 from advisor.engine import Declined, Evidence, Fix, NotApplicable, Problem, Site, rule
 from advisor.model.base import Edit
 from advisor.model.recording import Model, TensorInfo
 from advisor.patching import edits
 from advisor.patching.source import Source, argument, method_name, receiver
 from advisor_rules import _gpu
-from advisor_rules._models import Home, home_of
+from advisor_rules._models import Home, home_of, set_up
+from advisor_rules._recorded_calls import called_name, operands
 
 SMALLEST_SHARE = 0.2
-NEEDS_THE_LAYOUT = re.compile(r"safetensors|save_pretrained|parameters_to_vector|as_strided|data_ptr|Conv3d|LBFGS")
-SETS_WEIGHTS = re.compile(r"\.apply\(|init|modules\(|\.data\b|\.\w+(\[.*\])? = ")
-FRESH_TENSORS = re.compile(r"torch\.(arange|tensor|zeros|ones|rand\w*|linspace|tril|triu|eye|full|from_numpy)\b")
+NEEDS_THE_LAYOUT = (
+    *("safetensors", ".save_pretrained", ".parameters_to_vector", ".vector_to_parameters"),
+    *(".as_strided", ".data_ptr", ".untyped_storage", ".Conv3d", ".LBFGS"),
+)
+FRESH_TENSORS = (
+    *("arange", "tensor", "zeros", "ones", "rand", "randn", "randint", "randperm"),
+    *("linspace", "tril", "triu", "eye", "full", "from_numpy"),
+)
+BREAKS_FUSED = "makes a fused optimizer update channels-last weights wrongly"
 
 
 @rule("channels-last", "Convolutions reorder their data on every call")
@@ -27,8 +37,12 @@ def channels_last(evidence: Evidence) -> Iterator[Problem]:
     the new layout becomes `.reshape`, also in code that did not run. Class: `rounding`, or `random-stream` with
     dropout, whose masks follow the layout.
 
-    **Refused** when the script saves with safetensors, flattens parameters, reads strides or pointers, has 3-D
-    convolutions, or writes through a view.
+    **Assumes** that a copy will do for each `view`, `reshape`, `flatten` and `contiguous` that may meet the layout:
+    nothing writes through the result, or to its base while the result is in use. With a fused optimizer, also that no
+    line loads its state or swaps a weight or gradient.
+
+    **Refused** when the script saves with safetensors, flattens parameters, reads strides or pointers, or has 3-D
+    convolutions.
     """
     models = [model for model in evidence.survey.models if {"Conv2d", "ConvTranspose2d"} & set(model.layers)]
     if not models:
@@ -37,7 +51,7 @@ def channels_last(evidence: Evidence) -> Iterator[Problem]:
     gpu = evidence.trace.gpu
     computing = _gpu.share_of_step(evidence, gpu.compute_ms) if gpu else 1 - evidence.phase_share("data")
     share = evidence.operator_share("conv", "pool", "batch_norm", "group_norm") * computing
-    converted = any("channels_last" in source.text for source in evidence.project.sources())
+    converted = any(source.has_name("channels_last") for source in evidence.project.sources())
     if models and share >= SMALLEST_SHARE and not converted:
         yield Problem(
             site=_site(evidence, models[0]),
@@ -58,19 +72,19 @@ def _site(evidence: Evidence, model: Model) -> Site:
 
 
 def _fix(evidence: Evidence, models: list[Model]) -> Fix:
-    changes = []
     framework = evidence.framework.name if evidence.framework else None
     saves = any(source.calls_to(".save_state", ".save_model") for source in evidence.project.sources())
     if framework == "transformers" or (framework == "accelerate" and saves):
         raise Declined("the framework saves with safetensors, which depends on how weights lie in memory")
-    for source in evidence.project.sources():
-        if found := NEEDS_THE_LAYOUT.search(source.text):
-            raise Declined(f"{source.file} uses `{found[0]}`, which depends on how weights lie in memory")
-        changes += _mend_views(evidence, source)
+    views = list(_views_of_the_layout(evidence))
+    mended = [edit for view in views for edit in _as_reshape(view)]
+    assumes: list[Assumption] = [NeverUses(NEEDS_THE_LAYOUT, "depends on how weights lie in memory")]
+    assumes += [*(CopyWillDo(view, evidence.training) for view in views), *_about_fused_optimizers(evidence)]
+    changes = list(mended)
     for model in models:
         if model.highest_rank > 4:
             raise Declined(f"`{model.name}` holds tensors of more than four dimensions")
-        changes += _convert(home_of(evidence, model))
+        changes += _convert(evidence, home_of(evidence, model))
     drops = any("Dropout" in layer for model in models for layer in model.layers)
     drops |= any(
         "dropout" in operation.name or operation.name.startswith(("rand_", "randn_"))
@@ -81,64 +95,91 @@ def _fix(evidence: Evidence, models: list[Model]) -> Fix:
         effect="random-stream" if drops else "rounding",
         edits=changes,
         took_effect=lambda run: any(model.channels_last for model in run.models),
+        precautions=evidence.in_unrun_code(mended),
+        assumes=assumes,
     )
 
 
-def _convert(home: Home) -> list[Edit]:
+def _about_fused_optimizers(evidence: Evidence) -> list[Assumption]:
+    """Their kernels take weights, gradients and state to lie alike in memory. Adagrad makes its state at once."""
+    if not any(each.fused for each in evidence.survey.optimizers) and not evidence.program.switched_on("fused"):
+        return []
+    return [NoOptimizerStateLoaded(BREAKS_FUSED), TensorsKept(BREAKS_FUSED), NeverUses((".Adagrad",), BREAKS_FUSED)]
+
+
+def _convert(evidence: Evidence, home: Home) -> list[Edit]:
     source, value = home.source, home.assignment.value if home.assignment else None
     layout, imports = edits.reference(source, "torch.channels_last")
-    if isinstance(value, cst.Call) and not _is_initialised_later(home):
+    if isinstance(value, cst.Call) and not _is_initialised_later(evidence, home):
         if method_name(value) == "to" and not argument(value, "memory_format"):
             return [*imports, *edits.set_keyword(source, value, "memory_format", layout)]
         return [*imports, *edits.call_method(source, value, f"to(memory_format={layout})")]
-    return [*imports, *edits.insert_before(source, home.first_use, f"{home.name}.to(memory_format={layout})")]
+    code = set_up(evidence, home, f"{home.name}.to(memory_format={layout})")
+    return [*imports, *edits.insert_before(source, home.first_use, code)]
 
 
-def _is_initialised_later(home: Home) -> bool:
+def _is_initialised_later(evidence: Evidence, home: Home) -> bool:
     """Random initialisation follows the layout, so the conversion has to come after it."""
     assert home.assignment
-    start, end = home.source.span(home.assignment)[1], home.source.span(home.first_use)[0]
-    between = home.source.text[start:end].splitlines()
-    return any(re.search(rf"\b{re.escape(home.name)}\b", line) and SETS_WEIGHTS.search(line) for line in between)
+    program, source = evidence.program, home.source
+    start, end = source.span(home.assignment)[1], source.span(home.first_use)[0]
+    parts = (each for each in source.find(cst.BaseSmallStatement) if start <= source.span(each)[0] < end)
+    between = during(
+        program, [Place(source, each) for each in parts if source.scope(each) is source.scope(home.first_use)]
+    )
+    model = program.named(home.place, home.name)
+    changes: list[Write | Use] = [*program.writes, *program.uses("apply", "reset_parameters")]
+    return any(at in between and program.overlap(at.owners, model) for at in changes)
 
 
-def _mend_views(evidence: Evidence, source: Source) -> list[Edit]:
-    changes = []
-    for call in source.calls_to(".view", ".view_as"):
-        if _may_meet_the_layout(evidence, source, call):
-            if _is_written_through(source, call):
-                raise Declined(f"{source.site(call)} writes through a view, and `reshape` would write to a copy")
-            name = cst.ensure_type(call.func, cst.Attribute).attr
-            changes += edits.replace(source, name, name.value.replace("view", "reshape"))
-    return changes
+def _views_of_the_layout(evidence: Evidence) -> Iterator[Place]:
+    """The calls that may stop being a view, or become one."""
+    for source in evidence.program.sources:
+        for call in source.find(cst.Call):
+            name = called_name(source, call)
+            is_view = name in MAY_COPY or method_name(call) in ("view", "view_as")
+            if is_view and operands(source, call) and _may_meet_the_layout(evidence, source, call):
+                yield Place(source, call)
+
+
+def _as_reshape(view: Place) -> list[Edit]:
+    call = cst.ensure_type(view.node, cst.Call)
+    if method_name(call) not in ("view", "view_as"):
+        return []
+    name = cst.ensure_type(call.func, cst.Attribute).attr
+    size = argument(call, "size")
+    renamed = edits.replace(view.source, size.keyword, "shape") if size and size.keyword else []
+    return edits.replace(view.source, name, name.value.replace("view", "reshape")) + renamed
 
 
 def _may_meet_the_layout(evidence: Evidence, source: Source, call: cst.Call) -> bool:
+    subject = operands(source, call)[0]
+    if (method_name(call) == "view" and _changes_type(source, call)) or _is_laid_out_afresh(source, subject):
+        return False
     seen = [
         operation.inputs[0]
         for operation in evidence.operations_on(source.file, source.lines(call))
-        if operation.name.startswith("view") and call in source.expressions_at(operation.site)
+        if operation.name == called_name(source, call)
+        and operation.inputs
+        and call in source.expressions_at(operation.site)
     ]
-    if seen:
-        return any(map(_could_be_strided, seen))
-    changes_type = len(call.args) == 1 and re.match(r"(torch|np|numpy)\.\w+$", source.code(call.args[0].value))
-    subject = source.code(receiver(call))
-    return bool(call.args) and not (changes_type or FRESH_TENSORS.match(subject) or subject.endswith(".contiguous()"))
+    # Only the first call was recorded, and a loop over weights may begin with a bias.
+    return not seen or any(map(_could_be_strided, seen)) or any(map(may_be_a_weight, evidence.program.things(subject)))
+
+
+def _changes_type(source: Source, view: cst.Call) -> bool:
+    name = source.qualified(view.args[0].value) or "" if len(view.args) == 1 else ""
+    is_type = name.rpartition(".")[0] in ("torch", "numpy") or name.rpartition(".")[2] == "dtype"
+    return is_type or not view.args or argument(view, "dtype") is not None
+
+
+def _is_laid_out_afresh(source: Source, tensor: cst.BaseExpression) -> bool:
+    if method_name(tensor) == "contiguous":
+        return True
+    while isinstance(tensor, cst.Call) and method_name(tensor) and not source.qualified(tensor.func):
+        tensor = receiver(tensor)
+    return isinstance(tensor, cst.Call) and source.qualified(tensor.func) in {f"torch.{name}" for name in FRESH_TENSORS}
 
 
 def _could_be_strided(tensor: TensorInfo) -> bool:
     return "float" in tensor.dtype and sum(size > 1 for size in tensor.shape[1:]) > 1 and tensor.shape[1] > 1
-
-
-def _is_written_through(source: Source, call: cst.Call) -> bool:
-    parent = source.parent(call)
-    uses: list[cst.CSTNode] = [call]
-    if isinstance(parent, cst.Assign) and source.code(parent.targets[0].target) != source.code(receiver(call)):
-        uses += source.mentions(source.code(parent.targets[0].target), source.scope(call))
-    for use in uses:
-        user = source.parent(use)
-        in_place = isinstance(user, cst.Attribute) and re.fullmatch(r"[a-z]\w*[a-z]_", user.attr.value)
-        indexed = isinstance(user, cst.Subscript) and user.value is use and source.is_written(user)
-        if in_place or indexed or (isinstance(user, cst.AugAssign) and user.target is use):
-            return True
-    return False

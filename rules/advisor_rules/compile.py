@@ -3,14 +3,16 @@ import shutil
 import sys
 from collections.abc import Iterator
 from functools import partial
+from textwrap import indent
 
+from advisor.analysis import Assumption, DifferentiatedOnce, NeverUses, Unhooked, after
 from advisor.engine import Declined, Evidence, Fix, NotApplicable, NotMeasured, Problem, rule
 from advisor.model.base import Edit
 from advisor.model.recording import Model
 from advisor.patching import edits
 from advisor.patching.source import Statement
 from advisor_rules import _gpu
-from advisor_rules._models import home_of
+from advisor_rules._models import home_of, set_up, things_of
 
 COMPILE_SECONDS, CACHED_SECONDS = 30, 4
 """Usual times to compile a small model, and to load it again. They only plan the trial, which measures them."""
@@ -36,6 +38,9 @@ def compile_model(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** `model.compile(dynamic=False)`, which works in place and so keeps checkpoint keys. It is skipped except on
     Linux with `g++`. Class: `rounding`, or `random-stream` for a model that draws random numbers. The trial measures
     the time to compile with an empty cache, and counts it against the job's length.
+
+    **Assumes** that no line, run or not, differentiates twice, exports the model or hooks it once training has begun.
+    The call goes where it runs once, and is skipped for a model that is `None`.
 
     **Not proposed** where the job is too short to pay that time back, where input shapes keep changing, for recurrent
     layers, with double backward, and on GPUs before Volta. **Refused** where the job's length is not known, and where
@@ -115,26 +120,30 @@ def _compilable(evidence: Evidence) -> list[Model]:
 
 
 def _compile(evidence: Evidence, models: list[Model], job_steps: int | None) -> Fix:
-    for source in evidence.project.sources():
-        if own := source.calls_to("torch.compile"):
-            raise Declined(f"the script has its own switch for it, at {source.site(own[0])}")
-        if exports := source.calls_to(*EXPORTS):
-            raise Declined(
-                f"the model may be exported at {source.site(exports[0])}, which compiling in place can break"
-            )
+    if own := evidence.program.mentions("torch.compile"):
+        raise Declined(f"the script has its own switch for it, at {own[0].site}")
     if not job_steps:
         raise Declined("the job's length is not known, so compiling might cost more than it saves")
     places: dict[tuple[str, Statement], list[str]] = {}
-    for home in (home_of(evidence, model) for model in models):
+    assumes: list[Assumption] = [
+        NeverUses(EXPORTS, "may export the model, and compiling in place can break that"),
+        DifferentiatedOnce("compiled code does not support"),
+    ]
+    for model in models:
+        home = home_of(evidence, model)
         if home.source.loops_around(home.first_use):
             raise Declined(f"`{home.name}` is replaced inside the loop around {home.source.site(home.first_use)}")
-        places.setdefault((home.source.file, home.first_use), []).append(home.name)
+        # Left to itself, torch replaces the code that was timed with a general one at the second shape.
+        call = set_up(evidence, home, f"{home.name}.compile(dynamic=False)")
+        places.setdefault((home.source.file, home.first_use), []).append(call)
+        # Compiled code does not notice a hook that is added later.
+        later = after(evidence.program, [each.site for each in model.names])
+        assumes.append(Unhooked(home.name, things_of(evidence, model), later))
     changes: list[Edit] = []
-    for (file, loop), names in places.items():
+    for (file, loop), lines in places.items():
         source = evidence.project.source(file)
         (which, for_which), (system, for_system) = (edits.reference(source, each) for each in NEEDED)
-        # Left to itself, torch replaces the code that was timed with a general one at the second shape.
-        calls = "".join(f"\n    {name}.compile(dynamic=False)" for name in names)
+        calls = indent("".join(f"\n{line}" for line in lines), "    ")
         test = f"{system} == {source.quoted('linux')} and {which}({source.quoted('g++')})"
         code = f"if {test}:  # compiling needs a C++ compiler{calls}\n"
         changes += [*for_which, *for_system, *edits.insert_before(source, loop, code)]
@@ -145,6 +154,7 @@ def _compile(evidence: Evidence, models: list[Model], job_steps: int | None) -> 
         effect="random-stream" if draws else "rounding",
         edits=changes,
         took_effect=lambda run: any(model.compiled for model in run.models),
+        assumes=assumes,
         start_seconds=CACHED_SECONDS,
         compile_seconds=COMPILE_SECONDS,
         caveat="The start-up time is for an empty cache, and later starts are quicker. A shape that the trial did not "

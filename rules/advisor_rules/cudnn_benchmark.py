@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from advisor.analysis import NeverSets, NeverUses
 from advisor.engine import Cost, Declined, Evidence, Fix, NotApplicable, NotMeasured, Problem, rule
 from advisor.patching.origins import Change
 from advisor_rules import _frameworks, _gpu
@@ -18,8 +19,10 @@ def cudnn_benchmark(evidence: Evidence) -> Iterator[Problem]:
 
     **Fix.** Set `torch.backends.cudnn.benchmark`, or in Lightning `Trainer(benchmark=True)`. Class: `rounding`.
 
+    **Assumes** that no line, run or not, sets the flag itself or asks for determinism.
+
     **Not proposed** where input shapes vary, since each new shape starts another search, or where the script asks
-    for determinism. **Refused** where the script sets the flag itself.
+    for determinism.
     """
     if not evidence.probed:
         if not _gpu.math_ms(evidence, kinds=["conv"]):
@@ -57,11 +60,6 @@ def cudnn_benchmark(evidence: Evidence) -> Iterator[Problem]:
 
 
 def _switch_on(evidence: Evidence) -> Fix:
-    for source, assignment in _gpu.assignments_to(evidence, FLAG):
-        raise Declined(f"the script sets the flag itself, at {source.site(assignment)}")
-    for source, assignment in _gpu.assignments_to(evidence, "torch.backends.cudnn.deterministic"):
-        if source.code(assignment.value) != "False":
-            raise Declined(f"the script can ask for determinism at {source.site(assignment)}, which this would undo")
     trainer = _frameworks.named(evidence, "lightning")
     if trainer and "benchmark" in trainer.given:
         raise Declined("the script gives the trainer `benchmark` itself")
@@ -78,4 +76,9 @@ def _switch_on(evidence: Evidence) -> Fix:
         took_effect=lambda run: bool(run.settings and run.settings.cudnn_benchmark),
         caveat="Two runs may pick different algorithms, and so round differently.",
         start_seconds=3,
+        assumes=[
+            NeverSets((FLAG,), "the script sets the flag itself"),
+            NeverSets(("torch.backends.cudnn.deterministic",), "the script can ask for determinism", but_to=("False",)),
+            NeverUses(("torch.use_deterministic_algorithms",), "asks for the determinism that this would undo"),
+        ],
     )

@@ -3,6 +3,7 @@ from functools import partial
 
 import libcst as cst
 
+from advisor.analysis import DifferentiatedOnce
 from advisor.engine import Cost, Declined, Evidence, Fix, NotApplicable, Problem, rule
 from advisor.patching import edits
 from advisor.patching.source import Source, argument
@@ -20,7 +21,8 @@ def cudnn_disabled(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** Remove `torch.backends.cudnn.enabled = False`. The trial measures memory as well as time. Class:
     `precision`, since cuDNN uses TF32 where it can, or `random-stream` for an RNN with dropout.
 
-    **Refused** where an RNN is differentiated twice or in `eval()` mode, neither of which cuDNN can do.
+    **Assumes**, for an RNN, that no line differentiates twice, and that it is not differentiated in `eval()` mode,
+    which only a run shows. cuDNN can do neither.
     """
     if not evidence.probed:
         yield from _from_trace(evidence)
@@ -81,13 +83,13 @@ def _switch_on(evidence: Evidence, switches: list[tuple[Source, cst.Assign]]) ->
         took_effect=lambda run: bool(run.settings and run.settings.cudnn_enabled),
         caveat="cuDNN's workspace may take more GPU memory.",
         unmeasurable=None if evidence.settings.gpu else "Measuring it takes a GPU, and this machine has none.",
+        assumes=[DifferentiatedOnce("cuDNN's RNNs cannot do")] if has_rnn else [],
     )
 
 
 def _refuse_what_cudnn_rnns_cannot_do(evidence: Evidence) -> None:
     survey = evidence.survey
-    written = any("create_graph" in source.text for source in evidence.project.sources())
-    if written or any(backward.create_graph for backward in survey.backwards):
+    if any(backward.create_graph for backward in survey.backwards):
         raise Declined("the script differentiates twice, which cuDNN's RNNs cannot do")
     recurrent = (call for call in survey.forwards if _gpu.RNNS.intersection(survey.models[call.model].layers))
     if any(call.used and not call.training for call in recurrent):

@@ -4,6 +4,9 @@ from functools import partial
 
 import libcst as cst
 
+from advisor.analysis import Place, during
+from advisor.analysis.library import is_optimizer
+from advisor.analysis.periods import is_main_guard
 from advisor.engine import Declined, Evidence, Fix, Problem, Site, rule
 from advisor.model.recording import Model
 from advisor.patching import edits
@@ -13,14 +16,7 @@ from advisor_rules._ddp import wrapped_models, wrappings
 from advisor_rules._variables import changed_in, contains, names_in, number, only_part
 
 Loop = cst.For | cst.While
-SKIPS_EXCHANGES = (
-    "no_sync",
-    "backward_grad_sync",
-    "no_backward_sync",
-    ".accumulate(",
-    "toggled_optimizer",
-    "toggle_model",
-)
+SKIPS_EXCHANGES = ("no_sync", "require_backward_grad_sync", "no_backward_sync", "toggled_optimizer", "toggle_model")
 
 
 @rule("ddp-no-sync", "Gradients are exchanged on micro-batches that do not step")
@@ -30,11 +26,14 @@ def ddp_no_sync(evidence: Evidence) -> Iterator[Problem]:
 
     **Fix.** `no_sync()` around the forward and backward passes of the other micro-batches. Class: `rounding`.
 
+    **Assumes** that gradients are read, clipped and applied only under the condition that the patch repeats. Helpers
+    that the loop calls count, whether they ran or not.
+
     **Refused** where it cannot be told before the forward pass whether an update follows, where gradients are read or
     clipped between updates, and where the optimizer also steps somewhere else.
     """
     models, survey = wrapped_models(evidence), evidence.survey
-    if any(word in source.text for source in evidence.project.sources() for word in SKIPS_EXCHANGES):
+    if any(s.has_name(*SKIPS_EXCHANGES) or s.calls_to(".accumulate") for s in evidence.project.sources()):
         return
     by_hand = any(source.calls_to(".manual_backward") for source in evidence.project.sources())
     if _frameworks.named(evidence, *_frameworks.LOOP_OWNERS) and not by_hand:
@@ -69,7 +68,7 @@ def _skip_exchanges(evidence: Evidence, models: list[Model]) -> Fix:
     first, last = _span(source, [*calls, backward])
     steps = _optimizer_steps(evidence)
     updates, gate = _last_micro_batch(source, loop, first, last, steps)
-    _check_gradients_unread(source, loop, gate)
+    _check_gradients_unread(evidence, source, loop, gate)
 
     names = [b.name for b in models[0].names if b.site.file == source.file and b.site.line in source.lines(loop)]
     if not names:
@@ -130,12 +129,14 @@ def _optimizer_steps(evidence: Evidence) -> list[cst.Call]:
         source = evidence.source(site)
         if isinstance(part := only_part(source.statement_at(site.line)), cst.Assign):
             names.add(source.code(part.targets[0].target))
-    return [
+    named = [
         call
         for source in sources
         for call in source.calls_to(".step")
         if names & {source.code(each) for each in (receiver(call), *(arg.value for arg in call.args))}
     ]
+    steps = (at for at in evidence.program.calls(".step") if any(is_optimizer(each.name) for each in at.owners))
+    return list(dict.fromkeys([*named, *(at.node for at in steps if isinstance(at.node, cst.Call))]))
 
 
 def _last_micro_batch(
@@ -188,20 +189,29 @@ def _foreseen(source: Source, test: cst.BaseExpression, before: list[cst.SimpleS
     for name in names_in(source, test) & changed_in(source, before):
         writes = [each for each in before if name in changed_in(source, [each])]
         is_unconditional = source.parent(writes[0]) is source.parent(source.statement(test))
-        if len(writes) > 1 or not is_unconditional or source.code(writes[0]).replace(" ", "") != f"{name}+=1":
+        if len(writes) > 1 or not is_unconditional or not _counts_up(source, only_part(writes[0])):
             raise unknown
         code = re.sub(rf"(?<![\w.]){re.escape(name)}\b", f"({name} + 1)", code)
     return f"({code})" if "\n" in code or isinstance(test, cst.IfExp) else code
 
 
-def _check_gradients_unread(source: Source, loop: Loop, update: list[Statement]) -> None:
-    for name in source.find(cst.Name, loop):
-        reads = name.value == "grad" or name.value.startswith(("clip_grad", "unscale_"))
-        if reads and not any(contains(source, each, name) for each in update):
-            raise Declined(f"gradients are used between updates, at {source.site(name)}")
+def _counts_up(source: Source, part: cst.CSTNode | None) -> bool:
+    return (
+        isinstance(part, cst.AugAssign) and isinstance(part.operator, cst.AddAssign) and number(source, part.value) == 1
+    )
+
+
+def _check_gradients_unread(evidence: Evidence, source: Source, loop: Loop, update: list[Statement]) -> None:
+    program = evidence.program
+    parts = [*source.find(cst.BaseSmallStatement, loop), *(branch.test for branch in source.find(cst.If, loop))]
+    others = (part for part in parts if not any(contains(source, each, part) for each in update))
+    between = during(program, [Place(source, part) for part in others])
+    for at in program.mentions(".grad", ".clip_grad_norm_", ".clip_grad_norm", ".clip_grad_value_", ".unscale_"):
+        if at in between:
+            raise Declined(f"gradients are used between updates, at {at.site}")
 
 
 def _is_conditional(source: Source, wrapping: cst.Call) -> bool:
     """Whether the script may also run without the wrapper."""
     branches = (each for each in source.ancestors(wrapping) if isinstance(each, cst.If | cst.IfExp))
-    return any("__name__" not in source.code(branch.test) for branch in branches)
+    return not all(is_main_guard(source, branch) for branch in branches)

@@ -3,6 +3,8 @@ from functools import partial
 
 import libcst as cst
 
+from advisor.analysis import DifferentiatedOnce, NotSwitched, Program, during
+from advisor.analysis.things import Thing
 from advisor.engine import Cost, Declined, Evidence, Fix, Problem, rule
 from advisor.model.base import Edit
 from advisor.model.recording import Model, Observed
@@ -11,6 +13,7 @@ from advisor.patching.source import Source, argument
 from advisor_rules import _frameworks
 from advisor_rules._ddp import wrapped_models, wrappings
 from advisor_rules._line_costs import SMALLEST_SHARE
+from advisor_rules._models import things_of
 
 SEARCH, VIEWS = "find_unused_parameters", "gradient_as_bucket_view"
 COPY_BYTES_PER_SECOND = {"cpu": 3e9, "cuda": 3e11}
@@ -25,6 +28,9 @@ def ddp_options(evidence: Evidence) -> Iterator[Problem]:
     `gloo` backend sends gradients through the host.
 
     **Fix.** Drop the search and pass `gradient_as_bucket_view=True`. Class: `rounding`. The backend gets advice.
+
+    **Assumes** that every parameter gets a gradient in every step, which a model with several outputs does not promise,
+    and that no line replaces a gradient or differentiates twice.
 
     **Refused.** The search stays where a module has a branch or a layer that it never mentions again, or where
     parameters are frozen along the way, because some step might then leave one unused. Gradients do not become views
@@ -65,9 +71,18 @@ def ddp_options(evidence: Evidence) -> Iterator[Problem]:
 def _uses_every_parameter(evidence: Evidence, models: list[Model]) -> bool:
     """On any path, by the code. Should one be unused on the path that runs, DDP raises and the gate sees it."""
     layers, sources = {layer for model in models for layer in model.layers}, evidence.project.sources()
-    if any(source.calls_to(".requires_grad_") or ".requires_grad =" in source.text for source in sources):
+    program = evidence.program
+    if not NotSwitched("the model", frozenset()).holds(program):
         return False
-    classes = [(s, each) for s in sources for each in s.find(cst.ClassDef) if each.name.value in layers]
+    known = program.solved.heap.classes
+    lineage = {each for layer in layers for node in known.by_name.get(layer, ()) for each in known.lineage[node]}
+    classes = [(s, each) for s in sources for each in s.find(cst.ClassDef) if each in lineage]
+    methods = (each for source, owner in classes for each in source.find(cst.FunctionDef, owner))
+    called = during(program, [], [each for each in methods if each.name.value != "__init__"]).functions
+    if any(program.solved.functions[each].find(kind, each) for each in called for kind in BRANCHES):
+        return False
+    if any(_returns_several(program, each) for model in models for each in things_of(evidence, model)):
+        return False  # a later loss may leave one of them out
     foreign = layers - {each.name.value for _, each in classes}
     imports_models = any(
         name.startswith(("transformers", "timm", "torchvision.models")) for s in sources for name in s.imports.values()
@@ -75,13 +90,15 @@ def _uses_every_parameter(evidence: Evidence, models: list[Model]) -> bool:
     return not (foreign and imports_models) and all(_runs_straight(source, each) for source, each in classes)
 
 
+def _returns_several(program: Program, module: Thing) -> bool:
+    forwards = program.solved.heap.attribute([module], "forward")
+    return any(each.kind == "container" for forward in forwards for each in program.returned(forward))
+
+
 def _runs_straight(source: Source, module: cst.ClassDef) -> bool:
     methods = [each for each in source.find(cst.FunctionDef, module) if each.name.value != "__init__"]
-    if any(source.find(kind, method) for method in methods for kind in BRANCHES):
-        return False
-    if any(
-        source.code(each.value).startswith("self.") for method in methods for each in source.find(cst.Subscript, method)
-    ):
+    indexed = (each.value for method in methods for each in source.find(cst.Subscript, method))
+    if any(isinstance(each, cst.Attribute) and source.has_name("self", within=each) for each in indexed):
         return False  # it may pick one of several layers
     built = [each for each in source.find(cst.Attribute, module) if source.is_written(each)]
     return all(
@@ -90,14 +107,12 @@ def _runs_straight(source: Source, module: cst.ClassDef) -> bool:
 
 
 def _replaces_gradients(evidence: Evidence) -> bool:
-    def touches(source: Source, grad: cst.Attribute) -> bool:
-        return source.is_written(grad) or source.code(source.parent(grad) or grad).endswith((".detach_", ".data"))
-
-    return any(backward.create_graph for backward in evidence.survey.backwards) or any(
-        each.attr.value == "grad" and touches(source, each)
-        for source in evidence.project.sources()
-        for each in source.find(cst.Attribute)
-    )
+    program, why = evidence.program, "a view into a bucket does not survive"
+    written = any(write.name == "grad" for write in program.writes)
+    users = (use.source.parent(use.node) for use in program.uses("grad"))
+    detached = any(isinstance(each, cst.Attribute) and each.attr.value in ("detach_", "data") for each in users)
+    twice = any(each.create_graph for each in evidence.survey.backwards) or not DifferentiatedOnce(why).holds(program)
+    return written or detached or twice
 
 
 def _end_search(evidence: Evidence) -> Fix:

@@ -31,6 +31,9 @@ def debug_left_on(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** Turn it off where it was turned on. Class: `exact`. The report says which check is lost. A profiler gets
     advice only, because the script may use what it recorded.
 
+    **Assumes** that the script does not rely on the errors that the aid raises. A flag that any other line reads keeps
+    its value.
+
     **Refused** where the aid was asked for on the command line or in the shell.
     """
     for problem in (_anomaly(evidence), _launch_blocking(evidence), _validation(evidence), _profiler(evidence)):
@@ -101,9 +104,9 @@ def _switch_off(evidence: Evidence, source: Source, call: cst.Call) -> list[Edit
         ):
             raise Declined(f"it was asked for on the command line: leave out `{(asked.flags or [name])[0]}`")
         origin = evidence.origins.origin(Place(source, flag), True)
-        reads = [
-            each for s in evidence.project.sources() for each in s.mentions(source.code(flag)) if not s.is_written(each)
-        ]
+        program = evidence.program
+        reads = [each for s in program.sources for each in s.mentions(source.code(flag)) if not s.is_written(each)]
+        reads += [cst.ensure_type(use.node, cst.BaseExpression) for use in program.uses(name) if use.node not in reads]
         if origin and origin.span and len(reads) == 1:  # a flag that does more must keep its value
             return origin.set_to(False).edits
     if isinstance(only_part(statement), cst.Expr) and called_name(source, call) in SWITCHES:

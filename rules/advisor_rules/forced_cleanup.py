@@ -3,11 +3,13 @@ from functools import partial
 
 import libcst as cst
 
+from advisor.analysis import NeverUses
 from advisor.engine import Cost, Declined, Evidence, Fix, NotApplicable, Problem, rule
 from advisor.model.base import Edit
 from advisor.patching import edits
-from advisor.patching.source import Source, Statement
+from advisor.patching.source import Source, Statement, literal_key
 from advisor_rules._line_costs import SMALLEST_SHARE, epoch_share_between_steps, step_share
+from advisor_rules._recorded_calls import called_name
 from advisor_rules._repeated_code import callers, period
 from advisor_rules._variables import contains, only_part
 
@@ -29,7 +31,9 @@ def forced_cleanup(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** Remove the calls that repeat, and a helper that did nothing else. Calls in set-up code and in `except`
     blocks stay. Class: `exact`. The trial measures memory as well as time.
 
-    **Refused** where the script turns automatic collection off, or uses what the call returns.
+    **Assumes** that no line turns automatic collection off.
+
+    **Refused** where the script uses what the call returns.
     """
     found = [(source, call) for source in evidence.project.sources() for call in source.calls_to(*CLEANUPS)]
     if not found:
@@ -66,7 +70,11 @@ def _waits_for_gpu(evidence: Evidence, found: Found) -> bool:
     """An `empty_cache` that only an `if` about the device kept from running."""
     source, call = found
     guard = source.enclosing(call, cst.If)
-    return bool(guard and "cuda" in source.code(guard.test) and period(evidence, source, guard))
+    if not guard:
+        return False
+    words = [word for name in source.find(cst.Name, guard.test) for word in name.value.split("_")]
+    words += [literal_key(each) or "" for each in source.find(cst.SimpleString, guard.test)]
+    return "cuda" in words and bool(period(evidence, source, guard))
 
 
 def _gain(evidence: Evidence, found: Found) -> float:
@@ -92,8 +100,6 @@ def _describe(evidence: Evidence, found: Found) -> str:
 
 
 def _remove(evidence: Evidence, repeated: list[Found]) -> Fix:
-    if any(source.calls_to("gc.disable", "gc.set_threshold") for source in evidence.project.sources()):
-        raise Declined("the script turns automatic collection off, so memory would grow without these calls")
     doomed: dict[Source, list[Statement]] = {}
     for found in repeated:
         for source, statement in _statements(evidence, found):
@@ -104,6 +110,10 @@ def _remove(evidence: Evidence, repeated: list[Found]) -> Fix:
         effect="exact",
         edits=changes,
         caveat="Tensors caught in reference cycles now wait for Python's automatic collection.",
+        precautions=evidence.in_unrun_code(changes),
+        assumes=[
+            NeverUses(("gc.disable", "gc.set_threshold"), "holds automatic collection back, so memory would grow")
+        ],
     )
 
 
@@ -117,7 +127,9 @@ def _statements(evidence: Evidence, found: Found) -> Iterator[tuple[Source, Stat
         in_loops = [(s, use) for s, use in in_loops if not s.enclosing(use, cst.ExceptHandler)]
         if in_loops:
             yield from ((s, _whole_statement(s, use)) for s, use in in_loops)
-            mentions = sum(s.text.count(helper.name.value) for s in evidence.project.sources())
+            name, program = helper.name.value, evidence.program
+            mentions = sum(each.value == name for s in program.sources for each in s.find(cst.Name))
+            mentions += len(program.strings(name))  # as in `getattr` and `__all__`
             if mentions == len(in_loops) + 1 and source.parent(helper) is source.module:
                 yield source, helper
             return
@@ -149,7 +161,7 @@ def _removed(source: Source, statements: list[Statement]) -> list[Edit]:
     statements = list(dict.fromkeys(statements))
     # An `if` that is left empty goes too, which may in turn empty the one around it.
     for branch in reversed(source.find(cst.If)):
-        pure = all(source.code(call.func).endswith("is_available") for call in source.find(cst.Call, branch.test))
+        pure = all(called_name(source, call) == "is_available" for call in source.find(cst.Call, branch.test))
         if (
             pure
             and not branch.orelse

@@ -46,7 +46,10 @@ def host_sync(evidence: Evidence) -> Iterator[Problem]:
 
     **Fix.** Loops that count, sum or collect elements become whole-tensor code, and their variables keep their Python
     type. On a GPU, a running sum stays on the device, in fp32 or wider, and is read where it is used. Class:
-    `rounding`. The gate also compares what the script prints.
+    `rounding`.
+
+    **Assumes** that the tensors keep the rank and kind of number that they were seen to have. Every read of a running
+    sum is converted, also in lines that did not run, and one in another function or file rules the fix out.
 
     **Refused** where the value steers control flow, and for loops that do anything else with an element. A single
     `item()` on a CPU costs nothing and is not reported. On a GPU the cost shown is the idle time after the waits,
@@ -173,10 +176,11 @@ def _fix(evidence: Evidence, loops: list[ElementLoop], waits: list[Site]) -> Fix
     for file, line in dict.fromkeys((site.file, site.line) for site in waits):
         rewrites.append(partial(defer_read, RecordedCalls(evidence, evidence.project.source(file)), line))
     changes: list[Edit] = []
-    left, done = [], []
+    left, done, reads = [], [], []
     for rewrite in rewrites:
         try:
-            changes += rewrite()
+            changes += (written := rewrite())
+            reads += written if rewrite.func is defer_read else []  # a sum is also read in branches that did not run
             done.append(
                 "vectorise per-element loops" if rewrite.func is vectorise else "keep running sums on the device"
             )
@@ -188,6 +192,6 @@ def _fix(evidence: Evidence, loops: list[ElementLoop], waits: list[Site]) -> Fix
         title=" and ".join(dict.fromkeys(done)).capitalize(),
         effect="rounding",
         edits=changes,
-        touches_output=True,
+        precautions=evidence.in_unrun_code(reads),
         caveat=f"Left as it is: {'; '.join(left[:3])}." if left else None,
     )

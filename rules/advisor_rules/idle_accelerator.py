@@ -3,6 +3,7 @@ from functools import partial
 
 import libcst as cst
 
+from advisor.analysis import Assumption, NotChangedInPlace, Place
 from advisor.engine import Cost, Declined, Evidence, Fix, NotApplicable, Problem, rule
 from advisor.model.trace import GpuProfile
 from advisor.patching import edits
@@ -28,6 +29,9 @@ def idle_accelerator(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** Have a device that is fixed to `"cpu"` prefer CUDA, pass `device=` where the tensor is made, or drop the
     `.cpu()` of a round trip. Class: `exact` for constants, `rounding` for a round trip, and `random-stream` where the
     GPU's generator takes over.
+
+    **Assumes** that nothing changes the result of a round trip in place, since it may no longer be a copy. For a move
+    to the GPU, that code which did not run also works there: a bare `numpy()` in it rules the fix out.
 
     **Refused** where the script has no one place that names its device, and for a round trip through NumPy or a
     variable. A tensor that is drawn from the script's own generator is left alone.
@@ -69,7 +73,9 @@ def _if_costly(
 
 def _end_round_trips(evidence: Evidence, trips: list[RoundTrip]) -> Fix:
     changes = [edit for trip in trips for edit in stay_on_device(evidence, trip)]
-    return Fix(title="Keep the tensors on the device", effect="rounding", edits=changes)
+    # The round trip made a copy, and without it the result may share the original's memory.
+    shared: list[Assumption] = [NotChangedInPlace(Place(trip.source, trip.upload)) for trip in trips]
+    return Fix(title="Keep the tensors on the device", effect="rounding", edits=changes, assumes=shared)
 
 
 def _unused_gpu(evidence: Evidence) -> Problem:
@@ -100,6 +106,9 @@ def _prefer_cuda(evidence: Evidence) -> Fix:
                 literals[value] = source
     if len(literals) != 1:
         raise Declined("the script has no one place that fixes its device to the CPU")
+    for call in evidence.program.calls(".numpy"):
+        if not evidence.program.ran(call) and not call.source.calls_to(".cpu", within=call.node):
+            raise Declined(f"{call.site} did not run, and `numpy()` raises for a tensor on a GPU")
     ((literal, source),) = literals.items()
     available, imports = edits.reference(source, "torch.cuda.is_available")
     return Fix(

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from advisor.analysis import AllLayersUsed, GradientsUnread, NotSwitched
 from advisor.engine import Cost, Evidence, Fix, Problem, rule
 from advisor.patching import edits
 from advisor.patching.source import Source, argument, method_name
@@ -18,8 +19,8 @@ def legacy_api(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** Where zeroing takes time, drop `set_to_none=False`. Class: `rounding`. `Variable` and `.data` cost no
     time, so they get advice and are ranked last. `needless-grad` writes the patch for graphs that nothing uses.
 
-    **Take care.** An optimizer skips a parameter whose gradient is None, and still moves one whose gradient is zero.
-    The gate compares the updates.
+    **Assumes** that every weight gets a gradient in every step, and that no line reads `.grad`. An optimizer skips a
+    parameter whose gradient is None, and still moves one whose gradient is zero.
     """
     calls = [(source, call) for source in evidence.project.sources() for call in source.find(cst.Call)]
     calls = [(source, call) for source, call in calls if evidence.ran(source.file, source.lines(call))]
@@ -35,7 +36,7 @@ def legacy_api(evidence: Evidence) -> Iterator[Problem]:
             title="Gradients are filled with zeros",
             evidence=[f"`zero_grad(set_to_none=False)` takes {share:.0%} of a step."],
             cost=evidence.cost(share),
-            fix=lambda: _set_to_none(zeroing),
+            fix=lambda: _set_to_none(evidence, zeroing),
         )
     wrapped = [
         (source, call) for source, call in calls if (source.qualified(call.func) or "").endswith("autograd.Variable")
@@ -49,12 +50,17 @@ def _passes(source: Source, call: cst.Call, keyword: str, position: int | None =
     return source.code(given.value) if given else None
 
 
-def _set_to_none(zeroing: list[Found]) -> Fix:
+def _set_to_none(evidence: Evidence, zeroing: list[Found]) -> Fix:
     return Fix(
         title="Let `zero_grad` free the gradients",
         effect="rounding",
         edits=[edit for source, call in zeroing for edit in edits.remove_argument(source, call, call.args[0])],
         caveat="A parameter that gets no gradient in some step is now skipped by the optimizer in that step.",
+        assumes=[
+            AllLayersUsed(in_every_step=True),
+            NotSwitched("the model", frozenset(), evidence.training),
+            GradientsUnread("the model", frozenset(), or_clipped=False),
+        ],
     )
 
 

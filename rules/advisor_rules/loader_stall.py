@@ -22,6 +22,9 @@ def loader_stall(evidence: Evidence) -> Iterator[Problem]:
     together and changed where they are set. A loader that waits on I/O gets more workers than there are cores.
     Class: `random-stream`, or `exact` where the batches stay the same.
 
+    **Assumes** that no line changes what the dataset reads during an epoch and, for persistent workers, at any time
+    after the loader is built. That covers its attributes, transforms, `collate_fn` and the globals that they use.
+
     **Safe forms.** Workers are not persistent if the dataset changes between epochs. A generator in the dataset is
     reseeded in each worker. A stream that does not shard itself gets one worker. A script without a main guard, or
     with a dataset that does not pickle, gets workers only where they are forked.
@@ -182,5 +185,6 @@ def _fix(evidence: Evidence, settings: dict[int, _workers.Setting], threads: int
         took_effect=lambda run: any(loader.workers == first.workers and loader.batches for loader in run.loaders),
         caveat=MACHINE_SPECIFIC.format(cores=evidence.environment.cores),
         workers=first.workers,
+        precautions=_workers.run_only_in_workers(change),
         replaces=("thread-count",) if threads else (),
     )

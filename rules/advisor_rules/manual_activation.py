@@ -8,6 +8,7 @@ from typing import Any
 import libcst as cst
 import numpy as np
 
+from advisor.analysis import Assumption, CallsTorch, Place, SetOnce, require
 from advisor.engine import Declined, Evidence, Fix, Problem, rule
 from advisor.model.base import Edit
 from advisor.model.recording import Operation
@@ -40,6 +41,13 @@ class Match:
     inlined: dict[cst.Assign, set[cst.CSTNode]]
 
     @property
+    def assumptions(self) -> list[Assumption]:
+        source, parts = self.formula.source, (self.formula.root, *self.inlined)
+        calls = [call for part in parts for call in source.find(cst.Call, part)]
+        constants = [SetOnce(Place(source, node)) for node in self.formula.constants]
+        return [*constants, *(CallsTorch(Place(source, call)) for call in calls)]
+
+    @property
     def lines(self) -> list[tuple[str, int]]:
         source = self.formula.source
         return [(source.file, line) for node in (self.formula.root, *self.inlined) for line in source.lines(node)]
@@ -53,6 +61,10 @@ def manual_activation(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** The function from `torch.nn.functional`. The formula is evaluated on test inputs of several sizes and must
     give that function's values, so its spelling does not matter, and near misses such as a norm with an unbiased
     variance are left alone. Parameters and checkpoint keys stay. Class: `rounding`.
+
+    **Assumes** that a global or attribute whose value makes the formula match, such as a `beta` of 1, is set by one
+    line of the project and no other, and that the functions in the formula are torch's. A norm's weight, bias and
+    epsilon are passed on.
 
     **Refused** where other code reads a value from the middle of the formula.
     """
@@ -73,7 +85,7 @@ def manual_activation(evidence: Evidence) -> Iterator[Problem]:
                 f"In the forward pass alone, these lines take {share:.0%} of a step.",
             ],
             cost=evidence.cost(share),
-            fix=partial(_fix, matches),
+            fix=partial(_fix, evidence, matches),
             expected_gain=min(0.6, 1.5 * share),
         )
 
@@ -211,11 +223,12 @@ def _can_play(calls: RecordedCalls, node: cst.BaseExpression, role: str, width: 
     return len({each.dtype for each in user.inputs}) == 1 and [each.shape for each in user.inputs].count([width]) == 1
 
 
-def _fix(matches: list[Match]) -> Fix:
+def _fix(evidence: Evidence, matches: list[Match]) -> Fix:
     changes: list[Edit] = []
     done, reasons = [], []
     for match in matches:
         try:
+            require(evidence.program, match.assumptions)
             changes += _rewrite(match.formula.source, match)
             done.append(match)
         except Declined as reason:

@@ -4,10 +4,11 @@ from functools import partial
 
 import libcst as cst
 
+from advisor.analysis import Assumption, CallsTorch, DifferentiatedOnce, OnlyCalled, Place, Program, require
 from advisor.engine import Declined, Evidence, Fix, Problem, rule
 from advisor.model.base import Edit
 from advisor.patching import edits
-from advisor.patching.source import Source, Statement, argument, method_name, receiver
+from advisor.patching.source import Source, Statement, argument, is_constant, method_name, receiver
 from advisor_rules._attention_chain import PRODUCTS, Chain, Link, Product, follow, layer_called, product_at
 from advisor_rules._attention_masks import check_fill, is_causal, visible
 from advisor_rules._line_costs import matters, step_share
@@ -41,6 +42,10 @@ def manual_attention(evidence: Evidence) -> Iterator[Problem]:
     alone and hid exactly the future in every call seen. Any other mask is passed on. Buffers stay, so checkpoints keep
     their keys. Class: `rounding`, or `random-stream` with dropout on the weights.
 
+    **Assumes** that no line, run or not, differentiates twice, and that nobody hooks or replaces a softmax or dropout
+    layer that the patch no longer calls. The scale and the dropout's rate and mode are passed on, and so is a mask that
+    any line may change.
+
     **Refused** where the scores or weights are returned or used, where the scale is learned, and where a mask with a
     finite fill might hide a whole row.
     """
@@ -61,7 +66,7 @@ def manual_attention(evidence: Evidence) -> Iterator[Problem]:
                 f"In the forward pass alone, these lines take {share:.0%} of a step.",
             ],
             cost=evidence.cost(share),
-            fix=partial(_fix, found),
+            fix=partial(_fix, evidence, found),
             expected_gain=min(0.7, 1.2 * share),
         )
 
@@ -71,12 +76,15 @@ def _lines(source: Source, chain: Chain) -> list[tuple[str, int]]:
     return [(source.file, line) for node in nodes for line in source.lines(node)]
 
 
-def _fix(found: list[Found]) -> Fix:
+def _fix(evidence: Evidence, found: list[Found]) -> Fix:
     changes: list[Edit] = []
-    reasons, drops = [], False
+    reasons, drops, precautions = [], False, []
     for source, chain in found:
         try:
-            changes += _rewrite(source, chain)
+            require(evidence.program, _assumptions(source, chain))
+            changes += (rewritten := _rewrite(evidence.program, source, chain))
+            # A mask under an `if` that this run did not take is passed on all the same.
+            precautions += evidence.in_unrun_code(rewritten) if any(link.guard for link in chain.links) else []
             drops |= any(link.kind == "dropout" for link in chain.links)
         except Declined as reason:
             reasons.append(str(reason))
@@ -87,10 +95,21 @@ def _fix(found: list[Found]) -> Fix:
         effect="random-stream" if drops else "rounding",
         edits=changes,
         caveat=f"Left as it is: {'; '.join(reasons)}." if reasons else None,
+        precautions=precautions,
+        assumes=[DifferentiatedOnce("the fused attention kernels do not support")],
     )
 
 
-def _rewrite(source: Source, chain: Chain) -> list[Edit]:
+def _assumptions(source: Source, chain: Chain) -> Iterator[Assumption]:
+    """The calls that the patch removes must do nothing but what they were seen to do."""
+    for node in (each.node for each in (chain.scores, *chain.links, chain.mix) if each):
+        if isinstance(node, cst.Call):
+            yield (
+                OnlyCalled(Place(source, node.func)) if layer_called(source, node) else CallsTorch(Place(source, node))
+            )
+
+
+def _rewrite(program: Program, source: Source, chain: Chain) -> list[Edit]:
     assert chain.mix
     site, links = source.site(chain.scores.node), [link for link in chain.links if link.kind != "cast"]
     kinds = "".join(f"{link.kind} " for link in links)
@@ -101,8 +120,9 @@ def _rewrite(source: Source, chain: Chain) -> list[Edit]:
     tensors, ending = _tensors(source, chain.scores, chain.mix)
     _check_shapes(source, chain, links)
 
-    options = [option for link in links for option in _options(source, link)] + _scale(source, chain, links)
-    removed = [*chain.statements, *_unused_mask(source, links)]
+    options = [option for link in links for option in _options(program, source, link)]
+    options += _scale(program, source, chain, links)
+    removed = [*chain.statements, *_unused_mask(program, source, links)]
     mended = _mend_strays(source, chain, removed, options)
     _check_inputs_stay(source, chain, links, removed)
 
@@ -112,7 +132,7 @@ def _rewrite(source: Source, chain: Chain) -> list[Edit]:
     rest = len(source.line_text(line).partition("#")[0]) - len(source.code(chain.mix.node))
     if rest + len(function + arguments + ending) > LINE_LENGTH:
         arguments = f"\n{indent}{source.module.default_indent}{arguments}\n{indent}"
-    call = f"{function}({arguments}){ending}{'.contiguous()' * _is_viewed(source, chain.mix.node)}"
+    call = f"{function}({arguments}){ending}{'.contiguous()' * _is_viewed(program, source, chain.mix.node)}"
     return [*imports, *mended, *_removed(source, removed), *edits.replace(source, chain.mix.node, call)]
 
 
@@ -194,13 +214,13 @@ def _check_shapes(source: Source, chain: Chain, links: list[Link]) -> None:
             raise Declined(f"the mask that {source.site(link.node)} adds does not hold floats")
 
 
-def _options(source: Source, link: Link) -> list[str]:
+def _options(program: Program, source: Source, link: Link) -> list[str]:
     test = source.code(link.guard.test) if link.guard else None
     if link.kind == "dropout":
         call = cst.ensure_type(link.node, cst.Call)
         training: str | None
         if layer_called(source, call):
-            rate, training = f"{source.code(call.func)}.p", "self.training"
+            rate, training = f"{source.code(call.func)}.p", f"{source.code(call.func)}.training"
         else:
             given, mode = argument(call, "p", 1), argument(call, "training", 2)
             rate, training = source.code(given.value) if given else "0.5", source.code(mode.value) if mode else None
@@ -210,19 +230,20 @@ def _options(source: Source, link: Link) -> list[str]:
     if link.kind not in ("add", "fill", "keep"):
         return []
     if link.kind != "add":
-        check_fill(source, link)
-    if is_causal(source, link):
+        check_fill(program, source, link)
+    if is_causal(program, source, link):
         return [f"is_causal=bool({test})" if test else "is_causal=True"]
     return [f"attn_mask={visible(source, link)}" + (f" if {test} else None" if test else "")]
 
 
-def _scale(source: Source, chain: Chain, links: list[Link]) -> list[str]:
+def _scale(program: Program, source: Source, chain: Chain, links: list[Link]) -> list[str]:
     factors, code = [link for link in links if link.kind in ("multiply", "divide")], ""
     for link in factors:
         factor, inputs = edits.operand(source, link.arguments[0]), link.made.inputs if link.made else []
         if len(inputs) != 1:
             constant = [each for each in inputs if each.shape in ([], [1]) and not each.requires_grad]
-            if not constant:
+            may_thaw = any(each.name == "torch.nn.Parameter" for each in program.things(link.arguments[0]))
+            if not constant or may_thaw:
                 raise Declined(f"the scale at {source.site(link.node)} is learned, or is not one number")
             factor = f"float({source.code(link.arguments[0])})"
         elif isinstance(link.arguments[0], cst.Integer | cst.Float) or (link.kind, len(factors)) == ("multiply", 1):
@@ -241,12 +262,12 @@ def _has_plain_operands(source: Source, scores: Product) -> bool:
     return not scores.equation and isinstance(scores.left, cst.Name) and keys.isidentifier()
 
 
-def _unused_mask(source: Source, links: list[Link]) -> list[Statement]:
+def _unused_mask(program: Program, source: Source, links: list[Link]) -> list[Statement]:
     """The local variable that held a causal mask, if nothing else reads it."""
-    for link in (link for link in links if is_causal(source, link)):
+    for link in (link for link in links if is_causal(program, source, link)):
         for name in source.find(cst.Name, link.arguments[0]):
             made = definition(source, name) if name in source.mentions(name.value, link.arguments[0]) else None
-            is_mask = made and any(word in source.code(made) for word in ("tril", "triu", "self."))
+            is_mask = made and source.has_name("tril", "triu", "tril_", "triu_", "self", within=made)
             if made and is_mask and readers(source, source.statement(made), name.value) == [name]:
                 return [source.statement(made)]
     return []
@@ -277,18 +298,23 @@ def _check_inputs_stay(source: Source, chain: Chain, links: list[Link], removed:
     last, scope = source.span(source.statement(chain.mix.node))[0], source.scope(chain.mix.node)
     kept = [each for each in source.find(cst.SimpleStatementLine, scope) if each not in removed]
     moved = [chain.scores.left, chain.scores.right, *(each for link in links for each in link.arguments)]
-    moved += [
-        link.guard.test for link in links if link.guard and not source.code(link.guard.test).endswith("is not None")
-    ]
+    moved += [link.guard.test for link in links if link.guard and not _tests_for_none(link.guard.test)]
     for node in moved:
         between = [each for each in kept if source.span(node)[1] <= source.span(each)[0] < last]
         if changed := names_in(source, node) & changed_in(source, between):
             raise Declined(f"`{min(changed)}` changes in the middle of the attention at {source.site(node)}")
 
 
-def _is_viewed(source: Source, node: cst.CSTNode) -> bool:
+def _tests_for_none(test: cst.BaseExpression) -> bool:
+    last = test.comparisons[-1] if isinstance(test, cst.Comparison) else None
+    return last is not None and isinstance(last.operator, cst.IsNot) and is_constant(last.comparator, "None")
+
+
+def _is_viewed(program: Program, source: Source, node: cst.CSTNode) -> bool:
     """The fused result may be laid out otherwise, which `view` does not take."""
     statement, users = source.statement(node), [node]
     if name := assigned_name(only_part(statement)):
         users += readers(source, statement, name)
-    return any(isinstance(p := source.parent(each), cst.Attribute) and p.attr.value == "view" for each in users)
+    viewed = (call.owners for call in program.calls(".view", ".view_as"))
+    elsewhere = any(owners & program.things(node) and all(e.kind != "view" for e in owners) for owners in viewed)
+    return elsewhere or any(isinstance(p := source.parent(e), cst.Attribute) and p.attr.value == "view" for e in users)

@@ -67,7 +67,7 @@ def _lists(evidence: Evidence) -> list[tuple[Site, str]]:
                 each for each in source.calls_to(".clear", ".pop", ".popleft") if source.code(receiver(each)) == name
             ]
             resets: list[cst.CSTNode] = [*source.assignments(name), *shrinks]
-            if not any(period(evidence, source, each) or "maxlen" in source.code(each) for each in resets):
+            if not any(period(evidence, source, each) or source.has_name("maxlen", within=each) for each in resets):
                 made = evidence.operations_on(source.file, source.lines(call))
                 size = prod(made[-1].output.shape) if made and made[-1].output else 0
                 found.append((size, site, f"`{name}` is added to in every step, at {site}, and no step empties it."))

@@ -1,21 +1,27 @@
-import re
 from collections.abc import Container, Iterator
 from functools import partial
 from itertools import takewhile
 
 import libcst as cst
 
+from advisor.analysis import Assumption, GradientsUnread, InNoOptimizer, NotSwitched, Place, after, during
 from advisor.engine import Cost, Declined, Evidence, Fix, NotMeasured, Problem, Site, rule
 from advisor.model.base import Edit
 from advisor.model.recording import Forward, Model, Observed
 from advisor.patching import edits
-from advisor.patching.source import Source, Statement
-from advisor_rules._gradient_flow import BACKWARD_CALLS, backward_calls, calls_of, flow_from, forward_code
-from advisor_rules._models import home_of
+from advisor.patching.source import Source, Statement, is_constant
+from advisor_rules._gradient_flow import (
+    BACKWARD_CALLS,
+    backward_calls,
+    backward_places,
+    calls_of,
+    flow_from,
+    forward_code,
+)
+from advisor_rules._models import home_of, set_up, things_of
 from advisor_rules._passed_through import freeze_meanwhile, passing_calls
 
 WORTH_FREEING_BYTES = 1 << 20
-USES_ALL_GRADIENTS = re.compile(r"clip_grad|add_param_group|\.grad\b|requires_grad_?\s*[(=]\s*True")
 
 
 @rule("needless-grad", "Graphs are built that nothing differentiates")
@@ -27,6 +33,10 @@ def needless_grad(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** `torch.no_grad()` on the function or around the call, and `requires_grad_(False)` for parts of a model
     that no optimizer updates, or for one call that only passes gradients on. Class: `exact`, or `rounding` where torch
     then picks another kernel.
+
+    **Assumes** for `no_grad` that the result reaches no backward pass, also by way of an attribute, a global or a
+    helper. For freezing, that no line gives these weights to an optimizer, reads their gradients, or freezes or thaws
+    them itself.
 
     **Refused** when any path through the code could lead from the result to a backward pass, whether it ran or not.
     """
@@ -158,6 +168,9 @@ def _refuse_unsafe(evidence: Evidence, call: Forward, site: Site, source: Source
         flow = flow_from(evidence, source, statement)
         if unseen := [*flow.unseen, *(each for each in flow.backwards if each in backward_calls(evidence, ran=False))]:
             raise Declined(f"{unseen[0]} did not run, and may need the gradients")
+    called = during(evidence.program, [Place(source, statement)])
+    if unrun := [at for at in backward_places(evidence) if at in called and not evidence.program.ran(at)]:
+        raise Declined(f"{unrun[0].site} did not run, and may need the gradients")
     for inner in call.stack[: call.stack.index(site)]:
         callee = evidence.source(inner)
         trains = callee.calls_to(*BACKWARD_CALLS, within=callee.scope(callee.statement_at(inner.line)))
@@ -167,7 +180,9 @@ def _refuse_unsafe(evidence: Evidence, call: Forward, site: Site, source: Source
 
 def _always_evaluates(source: Source, call: cst.Call) -> bool:
     """A function that both trains and evaluates is told which by a constant, or by being given no optimizer."""
-    constant = any(re.fullmatch(r"True|False|None|(['\"]).*\1", source.code(arg.value)) for arg in call.args)
+    constant = any(
+        is_constant(a.value, "True", "False", "None") or isinstance(a.value, cst.SimpleString) for a in call.args
+    )
     longest = max(len(each.args) for each in source.find(cst.Call) if source.code(each.func) == source.code(call.func))
     return constant or len(call.args) < longest
 
@@ -179,45 +194,55 @@ def _needs_no_gradients(evidence: Evidence, source: Source, function: cst.Functi
     ]
     if any(site.file == source.file and site.line in lines for stack in stacks for site in stack):
         return False
-    if re.search(r"backward|grad\b|yield", source.code(function.body)) or function.name.value in ("main", "forward"):
+    if source.find(cst.Yield, function) or function.name.value in ("main", "forward"):
         return False
-    return any(calls_of(evidence, function)) and not backward_calls(evidence, ran=False)
+    inside = during(evidence.program, [], [function])
+    about_gradients = evidence.program.mentions(
+        ".grad", ".backward", ".requires_grad_", ".enable_grad", ".set_grad_enabled"
+    )
+    if any(at in inside for at in about_gradients):
+        return False
+    # The decorator also covers its branches that did not run.
+    unrun = (
+        each for each in source.find(cst.SimpleStatementLine, function) if not evidence.program.ran(Place(source, each))
+    )
+    if any(flow_from(evidence, source, each).backwards for each in unrun):
+        return False
+    return bool(calls_of(evidence, function)) and not backward_calls(evidence, ran=False)
 
 
 def _freeze(evidence: Evidence, models: list[Model]) -> Fix:
-    for source in evidence.project.sources():
-        if found := USES_ALL_GRADIENTS.search(source.text):
-            raise Declined(f"{source.file} has `{found[0]}`, so these gradients may be used after all")
-        for call in source.find(cst.Call):
-            if (source.qualified(call.func) or "").startswith("torch.optim.") and not evidence.ran(
-                source.file, source.lines(call)
-            ):
-                raise Declined(f"{source.site(call)} may start to train these parameters later")
-    changes = []
+    changes, assumes = [], list[Assumption]()
     for model in models:
-        home = home_of(evidence, model)
-        lines = [f"{home.name}{part}.requires_grad_(False)" for part in _idle_parts(model)]
-        if not 0 < len(lines) <= 12:
+        home, parts = home_of(evidence, model), _idle_parts(model)
+        if not 0 < len(parts) <= 12:
             raise Declined(f"the idle parameters of `{model.name}` are not a few whole parts of it")
-        changes += edits.insert_before(
-            home.source, home.first_use, "\n".join(["# No optimizer updates these.", *lines])
-        )
+        later, lines = after(evidence.program, [each.site for each in model.names]), []
+        for steps in parts:
+            name = home.name + "".join(f"[{step}]" if step.isdigit() else f".{step}" for step in steps)
+            weights = things_of(evidence, model, "".join(f".{step}" for step in steps))
+            assumes += [InNoOptimizer(name, weights), GradientsUnread(name, weights)]
+            assumes.append(NotSwitched(name, weights, later, or_asked=True))
+            lines.append(f"{name}.requires_grad_(False)")
+        code = set_up(evidence, home, "\n".join(lines))
+        changes += edits.insert_before(home.source, home.first_use, f"# No optimizer updates these.\n{code}")
     return Fix(
         title="Freeze what is not updated",
         effect="rounding",
         edits=changes,
         took_effect=lambda run: sum(len(m.unoptimized) for m in run.models) < sum(len(m.unoptimized) for m in models),
+        assumes=assumes,
     )
 
 
-def _idle_parts(model: Model) -> list[str]:
-    """The largest submodules that hold only idle parameters, as expressions."""
+def _idle_parts(model: Model) -> list[tuple[str, ...]]:
+    """The paths of the largest submodules that hold only idle parameters."""
     parts = []
     for name in model.unoptimized:
         steps = name.split(".")
         for depth in range(len(steps) + 1):
             prefix = steps[:depth]
             if not any(other.split(".")[:depth] == prefix for other in model.optimized):
-                parts.append("".join(f"[{step}]" if step.isdigit() else f".{step}" for step in prefix))
+                parts.append(tuple(prefix))
                 break
     return list(dict.fromkeys(parts))

@@ -3,12 +3,13 @@ from functools import partial
 
 import libcst as cst
 
+from advisor.analysis import NotChangedInPlace, Place
 from advisor.engine import Cost, Declined, Evidence, Fix, NotMeasured, Problem, Site, rule
 from advisor.model.base import Edit
 from advisor.model.recording import Loader
 from advisor.patching import edits
 from advisor.patching.origins import Change
-from advisor.patching.source import argument, method_name
+from advisor.patching.source import argument, method_name, receiver
 from advisor_rules import _frameworks, _gpu
 
 SMALLEST_SHARE = 0.01
@@ -24,6 +25,9 @@ def pin_memory(evidence: Evidence) -> Iterator[Problem]:
 
     **Fix.** `pin_memory=True` for the training loader, and `non_blocking=True` where its loop uploads a batch.
     Copies to the host are never touched. Class: `exact`.
+
+    **Assumes** that nothing changes a batch in place while its upload may still be reading it. Where any line may, also
+    through a view or a function, the batch is pinned and its upload goes on waiting.
 
     **Refused** where the script pins a buffer of its own, which it might refill while an upload still reads it.
     """
@@ -66,11 +70,10 @@ def _unpinned_loaders(evidence: Evidence) -> list[Loader]:
 def _pin(evidence: Evidence, loaders: list[Loader]) -> Fix:
     if not loaders:
         raise Declined("what is uploaded does not come from a DataLoader that could pin it")
-    for source in evidence.project.sources():
-        for call in source.find(cst.Call):
-            is_factory = (source.qualified(call.func) or "").rpartition(".")[0] == "torch"
-            if method_name(call) == "pin_memory" or (is_factory and argument(call, "pin_memory")):
-                raise Declined(f"the script pins a buffer of its own at {source.site(call)}")
+    for call in evidence.program.library_calls:
+        is_factory = call.name.rpartition(".")[0] == "torch"
+        if call.name == ".pin_memory" or (is_factory and "pin_memory" in call.arguments.keywords):
+            raise Declined(f"the script pins a buffer of its own at {call.site}")
     change = Change()
     for loader in loaders:
         if loader.by_trainer and evidence.framework:
@@ -118,6 +121,7 @@ def _without_waiting(evidence: Evidence, loader: Loader) -> list[Edit]:
                 is_plain
                 and not argument(call, "non_blocking")
                 and not source.find(cst.Call, _gpu.moved_by(source, call))
+                and NotChangedInPlace(Place(source, receiver(call))).holds(evidence.program)
             ):
                 changes += edits.set_keyword(source, call, "non_blocking", "True")
     return changes

@@ -1,27 +1,36 @@
-import re
+import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import takewhile
 
 import libcst as cst
 
+from advisor.analysis import DrawsAsSeen, require
+from advisor.analysis.heap import is_loader
+from advisor.analysis.library import is_random
 from advisor.engine import Declined, Evidence, Fix, NotApplicable, Problem, Site, rule
+from advisor.model.base import Edit
 from advisor.model.recording import Dataset, Fetch, Loader, Stage
 from advisor.patching import edits
 from advisor.patching.origins import Change
-from advisor.patching.source import argument
+from advisor.patching.source import Source, argument
 from advisor_rules import _cache_code, _workers
 from advisor_rules._datasets import (
     breakdown,
     built_by_the_same_call,
-    change_after_setup,
+    methods_of,
+    seen_to_change,
     spelled,
+    stays_as_built,
     waits_on_io,
+    what_is_fetched,
 )
+from advisor_rules._variables import assigned_name, only_part
 
 SMALLEST_SHARE = 0.04
 SMALLEST_SIDE_SHARE = 0.01
 MEMORY_SHARE = 0.2
+LEAST_LIMIT_MEBIBYTES = 128
 
 
 @rule("repeated-transform", "The same samples are prepared again in every epoch")
@@ -32,6 +41,10 @@ def repeated_transform(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** A small class in your file that caches the samples, or only the transforms before the first random one,
     or fetches whole batches from a `TensorDataset`. Filling the cache is a one-off cost, and is counted against the
     length of the job. Class: `exact`.
+
+    **Assumes** that no line changes what the dataset reads once the loader is built, and that no random draw in it
+    hangs on a condition. The size is not assumed: the class measures the dataset that it is given, and reads a larger
+    one uncached.
 
     **Refused** when the dataset changes while training or as it is read, and when another option of the script
     would build another dataset or transform. Also when the loader is rebuilt, has its own `collate_fn` or its
@@ -57,7 +70,7 @@ def repeated_transform(evidence: Evidence) -> Iterator[Problem]:
 def _avoidable_share(evidence: Evidence, loader: Loader) -> float:
     plan, dataset = evidence.plan, loader.dataset
     fetch, loop = dataset.fetch if dataset else None, plan.loops.get(plan.step if loader.in_step else loader.loop or "")
-    if not dataset or not fetch or not loop or waits_on_io(fetch) or "__getitems__" in _class_code(evidence, loader):
+    if not dataset or not fetch or not loop or waits_on_io(fetch) or _is_cached(evidence, loader):
         return 0.0
     if not _is_tensors(loader) and not _is_revisited(evidence, loader, fetch):
         return 0.0
@@ -117,16 +130,14 @@ def _builds_data(evidence: Evidence, name: str) -> bool:
         owner.name.value
         for source in evidence.project.sources()
         for owner in source.find(cst.ClassDef)
-        if any("Dataset" in source.code(base) for base in owner.bases)
+        if any(base.endswith("Dataset") for base in evidence.program.solved.heap.classes.library_bases(owner))
     )
     return name.startswith(("torchvision.datasets.", "torchvision.transforms.")) or name.rpartition(".")[2] in own
 
 
-def _class_code(evidence: Evidence, loader: Loader) -> str:
-    name = loader.dataset_type.rpartition(".")[2]
-    owners = ((source, owner) for source in evidence.project.sources() for owner in source.find(cst.ClassDef))
-    code = "".join(source.code(owner) for source, owner in owners if owner.name.value == name)
-    return code + "__getitems__" * (_cache_code.PREFIX_MARK in code)
+def _is_cached(evidence: Evidence, loader: Loader) -> bool:
+    is_ours = loader.dataset_type.rstrip("_").endswith(_cache_code.NAMES)
+    return is_ours or bool(methods_of(evidence, loader, "__getitems__"))
 
 
 def _prefix(fetch: Fetch) -> list[Stage]:
@@ -135,6 +146,7 @@ def _prefix(fetch: Fetch) -> list[Stage]:
 
 def _fix(evidence: Evidence, loaders: list[Loader]) -> Fix:
     change, start_seconds, room, whole = Change(), 0.0, MEMORY_SHARE * (evidence.environment.memory_bytes or 0), False
+    limit, classes = _limit_mebibytes(evidence, loaders, room), list[Edit]()
     for site in dict.fromkeys(each.stack[0] for each in loaders):
         loader = next(each for each in loaders if each.stack[0] == site)
         twins = [(each, _fetch_of(each)) for each in built_by_the_same_call(evidence, loader)]
@@ -142,11 +154,13 @@ def _fix(evidence: Evidence, loaders: list[Loader]) -> Fix:
             size = _cache_bytes_if_safe(evidence, twins)
             if size > room:
                 raise Declined(f"the cache would take {size / 10**9:.1f} GB")
-            change += _cache(evidence, *twins[0], loaders)
+            definition, use = _cache(evidence, *twins[0], loaders, limit)
         except Declined:
             if loader is loaders[0]:
                 raise
             continue
+        change += Change(definition) + use
+        classes += [edit for edit in definition if edit.kind != "import"]
         room, whole = room - size, whole or twins[0][1].deterministic
         start_seconds += sum(
             f.length * f.seconds for each, f in twins if not _is_tensors(each) and not _is_one_array(each)
@@ -158,8 +172,26 @@ def _fix(evidence: Evidence, loaders: list[Loader]) -> Fix:
         options=change.options,
         took_effect=lambda run: any(each.dataset_type.rstrip("_").endswith(_cache_code.NAMES) for each in run.loaders),
         start_seconds=start_seconds,
-        caveat=None if all(map(_is_tensors, loaders)) else "A random transform that you add later would be cached too.",
+        caveat=None if all(map(_is_tensors, loaders)) else _caveat(loaders, limit),
+        precautions=classes,
         replaces=("loader-stall",) if whole and not loaders[0].workers else (),
+    )
+
+
+def _limit_mebibytes(evidence: Evidence, loaders: list[Loader], room: float) -> int:
+    """The most that the patched script keeps of a dataset: a round figure above what the probed ones need."""
+    twins = (each for loader in loaders for each in built_by_the_same_call(evidence, loader))
+    fetches = [(each, each.dataset.fetch) for each in twins if each.dataset and each.dataset.fetch]
+    sizes = [(_cache_bytes(each, f), f) for each, f in fetches if f.deterministic or _prefix(f)]
+    kept = max((size / (2 if f.deterministic else 1) for size, f in sizes if size <= room), default=0)
+    return max(LEAST_LIMIT_MEBIBYTES, 1 << math.ceil(1.1 * kept / 2**20).bit_length())
+
+
+def _caveat(loaders: list[Loader], limit: int) -> str:
+    slower = ", and without workers" if any(loader.workers for loader in loaders) else ""
+    return (
+        f"A dataset of over {limit} MiB is read uncached{slower}: raise `most_bytes` if you have the memory. "
+        "A random transform that you add later would be cached too."
     )
 
 
@@ -193,8 +225,15 @@ def _refuse_unsafe(evidence: Evidence, loader: Loader, dataset: Dataset, fetch: 
         raise Declined("other options of the script build another dataset or transform, which may be random")
     if fetch.changes:
         raise Declined(f"fetching changes {spelled(fetch.changes[0])}")
-    if not _is_tensors(loader) and (reason := change_after_setup(evidence, dataset)):
-        raise Declined(reason)
+    if not _is_tensors(loader):
+        if reason := seen_to_change(dataset):
+            raise Declined(reason)
+        datasets = (each.dataset for each in evidence.survey.loaders if each.dataset)
+        seen = frozenset(name.rpartition(".")[2] for each in datasets for name in each.types)
+        unchanged = stays_as_built(evidence, loader)
+        require(evidence.program, [unchanged, DrawsAsSeen(unchanged.dataset, seen)])
+    if fetch.deterministic and loader.batch_size == 1 and not _is_tensors(loader):
+        raise Declined("samples that come one at a time may differ in shape, and could not be stacked")
     if fetch.deterministic and not (loader.default_collate and fetch.layout and loader.batch_size):
         raise Declined("its batches are not plain stacks of tensors")
     if not fetch.deterministic:
@@ -203,16 +242,22 @@ def _refuse_unsafe(evidence: Evidence, loader: Loader, dataset: Dataset, fetch: 
         from_torchvision = loader.dataset_type.startswith("torchvision.datasets.")
         if not (plain and ".transform" in dataset.held and (from_torchvision or _only_transforms(evidence, loader))):
             raise Declined("the dataset does more than apply torchvision transforms that leave their input alone")
-    for source in evidence.project.sources():
-        for node in source.find(cst.Attribute):
-            user = source.parent(node)
-            reaches_in = isinstance(user, cst.Subscript) or (
-                isinstance(user, cst.Attribute) and user.attr.value not in dir(str)
-            )
-            is_option = any(option.name == "dataset" for option in evidence.survey.options) and not reaches_in
-            in_length = isinstance(user, cst.Arg) and source.code(source.parent(user) or user).startswith("len(")
-            if node.attr.value == "dataset" and source.code(node.value) != "self" and not (in_length or is_option):
-                raise Declined(f"{source.site(node)} uses the loader's dataset, which the cache would stand in for")
+    _refuse_reaching_in(evidence)
+
+
+def _refuse_reaching_in(evidence: Evidence) -> None:
+    program = evidence.program
+    for use in program.uses("dataset"):
+        user = use.source.parent(use.node)
+        call = use.source.parent(user) if isinstance(user, cst.Arg) else None
+        in_length = isinstance(call, cst.Call) and use.source.qualified(call.func) == "len"
+        reaches_in = isinstance(user, cst.Subscript) or (
+            isinstance(user, cst.Attribute) and user.attr.value not in dir(str)
+        )
+        is_option = any(option.name == "dataset" for option in evidence.survey.options) and not reaches_in
+        of_a_loader = any(map(is_loader, use.owners)) or (program.is_foreign(use.owners) and not is_option)
+        if of_a_loader and not in_length:
+            raise Declined(f"{use.site} uses the loader's dataset, which the cache would stand in for")
 
 
 def _in_a_planned_loop(evidence: Evidence, site: Site) -> bool:
@@ -225,30 +270,51 @@ def _in_a_planned_loop(evidence: Evidence, site: Site) -> bool:
 
 def _only_transforms(evidence: Evidence, loader: Loader) -> bool:
     """Whether `__getitem__` returns the transform's result first, untouched, and draws nothing itself."""
-    code = _class_code(evidence, loader).partition("def __getitem__")[2].partition("def ")[0]
-    direct = re.search(r"return self\.transform\(.*\), ", code)
-    assigned = re.search(r"(\w+) = self\.transform\(.*\)\s+return \1, ", code)
-    return bool(direct or assigned) and code.count("self.transform(") == 1 and "rand" not in code
+    methods, code = methods_of(evidence, loader, "__getitem__"), what_is_fetched(evidence, loader).code
+    if not methods or any(is_random(call.name) and call in code for call in evidence.program.library_calls):
+        return False
+    source, method = methods[0]
+    calls, returns = source.calls_to("self.transform", within=method), source.find(cst.Return, method)
+    if len(calls) != 1 or len(returns) != 1 or not isinstance(returns[0].value, cst.Tuple):
+        return False
+    first = returns[0].value.elements[0].value
+    return first is calls[0] or _comes_straight_from(source, first, calls[0])
 
 
-def _cache(evidence: Evidence, loader: Loader, fetch: Fetch, loaders: list[Loader]) -> Change:
+def _comes_straight_from(source: Source, returned: cst.BaseExpression, call: cst.Call) -> bool:
+    assignment = only_part(source.statement(call))
+    if not (isinstance(assignment, cst.Assign) and assignment.value is call):
+        return False
+    later = [each for each in source.find(cst.Name, source.scope(call)) if source.span(each) > source.span(call)]
+    same = [
+        each
+        for each in later
+        if each.value == assigned_name(assignment) and source.span(each)[0] >= source.span(call)[1]
+    ]
+    return same == [returned]
+
+
+def _cache(
+    evidence: Evidence, loader: Loader, fetch: Fetch, loaders: list[Loader], limit: int
+) -> tuple[list[Edit], Change]:
+    """The definition of the cache's class, and its use."""
     source = evidence.source(loader.stack[0])
     call = source.call_at(loader.stack[0])
     given = argument(call, "dataset", 0)
     if not given or not (source.qualified(call.func) or "").startswith("torch.utils.data."):
         raise Declined("the loader is not torch's own DataLoader, called with its dataset")
     calls = [source.call_at(each.stack[0]) for each in loaders if each.stack[0].file == source.file]
-    first = min(calls, key=source.span)
+    caches = _cache_code.Caches(source, min(calls, key=source.span), limit)
     if not fetch.deterministic:
-        name, definition = _cache_code.prefix_cache(source, first)
-        return Change([*definition, *edits.surround(source, given.value, f"{name}(", f", {len(_prefix(fetch))})")])
+        name, definition = caches.of_a_prefix()
+        return definition, Change(edits.surround(source, given.value, f"{name}(", f", {len(_prefix(fetch))})"))
     assert fetch.layout
     if _is_one_array(loader):
-        name, definition = _cache_code.array_cache(source, first, loader.dataset_type)
+        name, definition = caches.of_an_array(loader.dataset_type)
     else:
-        name, definition = _cache_code.batch_cache(source, first, None if _is_tensors(loader) else fetch.layout)
+        name, definition = caches.of_batches(None if _is_tensors(loader) else fetch.layout)
     convert, imports = edits.reference(source, "torch.utils.data.default_convert")
-    change = Change([*imports, *definition, *edits.surround(source, given.value, f"{name}(", ")")])
+    change = Change([*imports, *edits.surround(source, given.value, f"{name}(", ")")])
     if loader.workers:
         change += _workers.configure(evidence, {evidence.survey.loaders.index(loader): _workers.Setting(0)})
-    return change + evidence.origins.set_keyword(loader.stack, "collate_fn", convert)
+    return definition, change + evidence.origins.set_keyword(loader.stack, "collate_fn", convert)

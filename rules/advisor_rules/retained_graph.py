@@ -21,7 +21,8 @@ def retained_graph(evidence: Evidence) -> Iterator[Problem]:
 
     **Fix.** `.detach()` on what is stored. It is recommended even at equal speed. Class: `exact`.
 
-    **Left alone** when the sum or list may be backpropagated later, by code that ran or not.
+    **Assumes** that the sum or list is never backpropagated. It is left alone when code that ran or not may do so,
+    also by another name or in another function.
     """
     piling = [variable for variable in growing(evidence) if _piles_up(evidence, variable)]
     stores = [(*store, variable) for variable in piling for store in _stores(evidence, variable)]
@@ -47,7 +48,10 @@ def _piles_up(evidence: Evidence, variable: Variable) -> bool:
     source, loop = loop_of(evidence, variable)
     starts = [source.statement(value) for other, value in _stores(evidence, variable) if other is source]
     inside = [start for start in starts if loop in source.ancestors(start)]
-    return not any(flow_from(evidence, source, start, {variable.name}).backwards for start in inside)
+    flows = [flow_from(evidence, source, start, {variable.name}) for start in inside]
+    helpers = [(s, s.statement(value)) for s, value in _stores(evidence, variable) if s.statement(value) not in inside]
+    flows += [flow_from(evidence, other, statement) for other, statement in helpers]
+    return not any(flow.backwards for flow in flows)
 
 
 def _stores(evidence: Evidence, variable: Variable) -> list[tuple[Source, cst.BaseExpression]]:
@@ -80,9 +84,7 @@ def _stored_in(source: Source, within: cst.CSTNode, code: str) -> list[cst.BaseE
         for target in each.targets
         if is_it(target.target) and (isinstance(target.target, cst.Subscript) or source.mentions(code, each.value))
     ]
-    return [
-        value for value in (*added, *appended, *assigned) if not source.code(value).endswith((".item()", ".detach()"))
-    ]
+    return [value for value in (*added, *appended, *assigned) if method_name(value) not in ("item", "detach")]
 
 
 def _graph_holders(

@@ -10,6 +10,7 @@ from advisor.model.recording import Variable
 from advisor.patching import edits
 from advisor.patching.source import Source, Statement, argument
 from advisor_rules._carried import feeds_a_model, growing, loop_of, stopped_growing
+from advisor_rules._gradient_flow import backward_calls
 
 
 @rule("rnn-history", "A carried state keeps the graph of every earlier step")
@@ -21,6 +22,9 @@ def rnn_history(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** Detach the state at the end of the step, and drop `retain_graph`. Class: `training`, because gradients
     no longer reach earlier batches, so it is applied only with `--with rnn-history`. It is `exact` where no gradient
     went through the state.
+
+    **Assumes** that every backward pass was seen. With one that did not run, `retain_graph` stays and the class is
+    `training`.
 
     **Left alone:** state that is carried and differentiated within one step, and state that is already detached.
     """
@@ -61,7 +65,8 @@ def _is_carried(evidence: Evidence, variable: Variable) -> bool:
     conditional = bool(first) and any(
         isinstance(a, cst.If) and a in source.find(cst.If, loop) for a in source.ancestors(first[0])
     )
-    return (read_first or conditional) if mentions else f"global {variable.name}" in source.text
+    is_global = any(source.has_name(variable.name, within=each) for each in source.find(cst.Global))
+    return (read_first or conditional) if mentions else is_global
 
 
 def _share_of_history(evidence: Evidence) -> float:
@@ -87,10 +92,11 @@ def _fix(evidence: Evidence, carried: list[Variable]) -> Fix:
         while (inner := source.loops_around(last)[0]) is not loop:
             last = inner
         changes += edits.insert_after(source, last, f"{variable.name} = {_detached(variable.name, variable.form)}")
+    unseen = not evidence.survey.error and backward_calls(evidence, ran=False)
     return Fix(
         title="Detach the state after each step",
-        effect="training" if any(variable.carried_into for variable in carried) else "exact",
-        edits=[*changes, *_drop_retain_graph(evidence, carried)],
+        effect="training" if unseen or any(variable.carried_into for variable in carried) else "exact",
+        edits=changes if unseen else [*changes, *_drop_retain_graph(evidence, carried)],
         took_effect=partial(stopped_growing, carried),
         frees_memory=True,
     )

@@ -71,7 +71,7 @@ def _periodic(evidence: Evidence) -> Iterator[Problem]:
         (source, branch, every)
         for source in evidence.project.sources()
         for branch in source.find(cst.If)
-        if "%" in source.code(branch.test) and evidence.ran(source.file, source.lines(branch.test))
+        if source.find(cst.Modulo, branch.test) and evidence.ran(source.file, source.lines(branch.test))
         if (every := period(evidence, source, branch.body) or 1) > 1
     ]
     for source, branch, every in blocks:

@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 from functools import partial
 
-from advisor.engine import Cost, Declined, Evidence, Fix, NotApplicable, NotMeasured, Problem, rule
+from advisor.analysis import NeverSets, NeverUses
+from advisor.engine import Cost, Evidence, Fix, NotApplicable, NotMeasured, Problem, rule
 from advisor.patching.origins import Change
 from advisor_rules import _frameworks, _gpu
 
@@ -18,7 +19,7 @@ def tf32(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** Set `torch.backends.cuda.matmul.allow_tf32`. A script that uses `fp32_precision` gets that form, because
     torch raises when the two are mixed. The Hugging Face Trainer gets `tf32=`. Class: `precision`.
 
-    **Refused** where the script chooses the precision of matrix products itself.
+    **Assumes** that no line, run or not, chooses the precision of matrix products itself.
     """
     if preview := _gpu.preview_of(evidence):
         products = [work for work in preview.fp32_math if not work.name.startswith(("conv", "lstm", "gru", "rnn"))]
@@ -52,11 +53,6 @@ def _require_tf32_units(evidence: Evidence) -> None:
 
 
 def _allow(evidence: Evidence) -> Fix:
-    sources = evidence.project.sources()
-    flags = _gpu.assignments_to(evidence, LEGACY_FLAG, NEW_FLAG, "torch.backends.fp32_precision")
-    calls = [(source, call) for source in sources for call in source.calls_to("torch.set_float32_matmul_precision")]
-    if chosen := [source.site(node) for source, node in (*flags, *calls)]:
-        raise Declined(f"the script chooses this precision itself, at {chosen[0]}")
     change = _switch(evidence)
     return Fix(
         title="Allow TF32 in matrix products",
@@ -65,6 +61,12 @@ def _allow(evidence: Evidence) -> Fix:
         options=change.options,
         took_effect=lambda run: bool(run.settings and run.settings.tf32),
         caveat="It does nothing on GPUs before Ampere.",
+        assumes=[
+            NeverSets(
+                (LEGACY_FLAG, NEW_FLAG, "torch.backends.fp32_precision"), "the script chooses this precision itself"
+            ),
+            NeverUses(("torch.set_float32_matmul_precision",), "chooses this precision itself"),
+        ],
     )
 
 
@@ -72,6 +74,6 @@ def _switch(evidence: Evidence) -> Change:
     if trainer := _frameworks.named(evidence, "transformers"):
         test = "transformers.utils.is_torch_tf32_available"
         return _frameworks.set_on_gpu(evidence, trainer, "tf32", True, False, raises_on_cpu=True, test=test)
-    if any(".fp32_precision" in source.text for source in evidence.project.sources()):
+    if any(source.has_name("fp32_precision") for source in evidence.project.sources()):
         return Change(_gpu.set_flag(evidence, NEW_FLAG, "tf32"))
     return Change(_gpu.set_flag(evidence, LEGACY_FLAG, True))

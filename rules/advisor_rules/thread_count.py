@@ -16,6 +16,8 @@ def thread_count(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** `torch.set_num_threads`. The best number depends on the machine, and the report says so.
     Class: `rounding`.
 
+    **Assumes** nothing of the script, and of the machine that it has as many cores as this one.
+
     **Left alone** when the model runs on a GPU or in several processes. Threads are raised only where the script
     lowers them with `set_num_threads`.
     """

@@ -1,17 +1,27 @@
 from collections.abc import Iterator
 from functools import partial
 
+from advisor.analysis import (
+    AllLayersUsed,
+    Assumption,
+    NeverPasses,
+    NeverUses,
+    NoOptimizerStateLoaded,
+    NotSwitched,
+    TensorsKept,
+)
 from advisor.engine import Declined, Evidence, Fix, NotApplicable, Problem, rule
 from advisor.model.recording import Optimizer
 from advisor.patching.origins import Change
-from advisor_rules import _frameworks
+from advisor_rules import _frameworks, _gpu
 from advisor_rules._line_costs import matters
 
 SMALLEST_SHARE = 0.025
 FUSED_ON_EVERY_DEVICE = ("Adam", "AdamW", "SGD")
 """Adagrad is fused on the CPU only, so its patch would break the script on a GPU."""
-RESUMES = ("ckpt_path", "resume_from_checkpoint", "LightningCLI")
-"""With these a trainer loads the state."""
+BREAKS_FUSED = "makes a fused optimizer update channels-last weights wrongly"
+NOT_RESUMED, WEIGHTS_KEPT = NoOptimizerStateLoaded(BREAKS_FUSED), TensorsKept(BREAKS_FUSED)
+SCALERS = (".GradScaler", ".ShardedGradScaler")
 
 
 @rule("unfused-optimizer", "The optimizer updates one tensor at a time")
@@ -21,6 +31,10 @@ def unfused_optimizer(evidence: Evidence) -> Iterator[Problem]:
 
     **Fix.** `fused=True` for Adam, AdamW and SGD, and `foreach=True` for the others that take it. Class: `rounding`.
     The Hugging Face Trainer gets `optim="adamw_torch_fused"`.
+
+    **Assumes** that no line makes sparse gradients or assigns `.grad`. Fused SGD also needs every weight to be updated
+    in the first step, so SGD gets `foreach=True` beside a `GradScaler` or a framework, and where a layer may thaw or
+    come into use later.
 
     **Refused** for sparse gradients and complex parameters, and where the script sets either keyword itself. Where
     optimizer state is loaded, it is not combined with `channels-last`: fused updates would then be silently wrong.
@@ -48,18 +62,42 @@ def _name(optimizer: Optimizer) -> str:
 def _better_form(evidence: Evidence, optimizer: Optimizer) -> str | None:
     if optimizer.fused or not optimizer.dense_floats or not optimizer.type.startswith("torch.optim."):
         return None
-    if "fused" in optimizer.accepts and _name(optimizer) in FUSED_ON_EVERY_DEVICE:
+    if "fused" in optimizer.accepts and _name(optimizer) in FUSED_ON_EVERY_DEVICE and _may_fuse(evidence, optimizer):
         return "fused"
     by_default = optimizer.device != "cpu" or evidence.survey.preview
     return "foreach" if "foreach" in optimizer.accepts and not (optimizer.foreach or by_default) else None
 
 
+def _may_fuse(evidence: Evidence, optimizer: Optimizer) -> bool:
+    """Fused SGD makes all its momentum in the first step, and leaves it unset if a scaler skips that step."""
+    if _name(optimizer) != "SGD":
+        return True
+    settings = evidence.settings
+    has_rnn = bool(_gpu.layers(evidence) & _gpu.RNNS)
+    amp_would_scale = not evidence.on_cpu and (has_rnn or bool(settings.gpu and settings.gpu.capability < (8, 0)))
+    if evidence.framework or amp_would_scale:
+        return False
+    assumptions = [
+        NeverUses(SCALERS, "may skip the first step"),
+        NotSwitched("the model", frozenset(), evidence.training),
+        AllLayersUsed(),
+    ]
+    return all(each.holds(evidence.program) for each in assumptions)
+
+
 def _fuse(evidence: Evidence, optimizers: list[Optimizer]) -> Fix:
-    resumes = any(optimizer.state_loaded for optimizer in optimizers) or _loads_optimizer_state(evidence)
-    if resumes and not all(optimizer.contiguous for optimizer in optimizers):
-        raise Declined("state loaded into a fused optimizer gives wrong updates for a channels-last model")
+    program = evidence.program
+    resumes = any(optimizer.state_loaded for optimizer in optimizers) or not NOT_RESUMED.holds(program)
+    assumes: list[Assumption] = [
+        NeverPasses("sparse", "gives gradients that a fused optimizer does not take"),
+        TensorsKept("may lie otherwise in memory than a fused optimizer expects", ("grad",)),
+    ]
+    if not all(optimizer.contiguous for optimizer in optimizers) or program.mentions(".channels_last"):
+        if any(optimizer.state_loaded for optimizer in optimizers):
+            raise Declined("state loaded into a fused optimizer gives wrong updates for a channels-last model")
+        assumes += [NOT_RESUMED, WEIGHTS_KEPT]
     if optimizers[0].by_trainer:
-        return _fuse_in_trainer(evidence)
+        return _fuse_in_trainer(evidence, assumes)
     change, forms = Change(), set()
     for optimizer in {(each.stack[0], each.supply): each for each in optimizers}.values():
         source, form = evidence.source(optimizer.stack[0]), _better_form(evidence, optimizer) or ""
@@ -78,11 +116,12 @@ def _fuse(evidence: Evidence, optimizers: list[Optimizer]) -> Fix:
         edits=change.edits,
         options=change.options,
         took_effect=lambda run: any(each.fused or each.foreach for each in run.optimizers),
-        replaces=("channels-last",) if resumes and "fused" in forms else (),
+        replaces=("channels-last",) if "fused" in forms and (resumes or not WEIGHTS_KEPT.holds(program)) else (),
+        assumes=assumes if "fused" in forms else [],
     )
 
 
-def _fuse_in_trainer(evidence: Evidence) -> Fix:
+def _fuse_in_trainer(evidence: Evidence, assumes: list[Assumption]) -> Fix:
     trainer = _frameworks.named(evidence, "transformers")
     if not trainer or trainer.given.get("optim") != "adamw_torch":
         raise Declined("the Trainer has no fused form of this optimizer")
@@ -94,6 +133,7 @@ def _fuse_in_trainer(evidence: Evidence) -> Fix:
         options=change.options,
         took_effect=lambda run: any(each.fused for each in run.optimizers),
         replaces=("channels-last",),
+        assumes=assumes,
     )
 
 
@@ -107,15 +147,3 @@ def _clips_in_mixed_precision(evidence: Evidence) -> bool:
     """Here, or on another machine, or once `amp` is applied."""
     trainer = _frameworks.named(evidence, "lightning")
     return bool(trainer and trainer.clips and ("precision" in trainer.given or not evidence.on_cpu))
-
-
-def _loads_optimizer_state(evidence: Evidence) -> bool:
-    """Also in code that did not run, such as a `--resume` branch."""
-    if any(word in source.text for source in evidence.project.sources() for word in RESUMES):
-        return True
-    models = {binding.name for model in evidence.survey.models for binding in model.names}
-    return any(
-        source.code(call.func).removesuffix(".load_state_dict").removesuffix(".module") not in models
-        for source in evidence.project.sources()
-        for call in source.calls_to(".load_state_dict", ".load_state")
-    )

@@ -112,6 +112,6 @@ def test_unsafe_attention_is_left_and_dropout_changes_the_class(lab):
     fix = probe.fix("manual-attention")
     assert fix.effect == "random-stream"
     assert probe.patched(fix).count("scaled_dot_product_attention") == 1
-    assert "dropout_p=self.thin.p if self.training else 0.0" in probe.patched(fix)
+    assert "dropout_p=self.thin.p if self.thin.training else 0.0" in probe.patched(fix)
     for reason in ("also used", "is learned", "not over the keys", "may not hide", "whole row", "`q` changes"):
         assert reason in fix.caveat

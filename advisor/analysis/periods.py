@@ -1,0 +1,105 @@
+"""The code that may run in some stretch of a job, such as after a loader was built or during a step."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import libcst as cst
+
+from advisor.analysis.library import last_part
+from advisor.analysis.program import Program
+from advisor.analysis.things import Function, Place
+from advisor.model.base import Site
+from advisor.patching.source import Source
+
+PASSIVE_BASES = ("Module", "Dataset", "IterableDataset", "Sequential")
+"""Beyond special methods, a library calls only `HOOKS` of a class that inherits from one of these."""
+HOOKS = ("forward", "train", "extra_repr")
+
+
+@dataclass(frozen=True)
+class Span:
+    source: Source
+    start: int
+    end: int
+    function: Function | None
+
+
+@dataclass(frozen=True)
+class Period:
+    program: Program
+    spans: Sequence[Span]
+    """Of functions that are already running."""
+    functions: frozenset[cst.CSTNode]
+    """Those that may be called afresh."""
+
+    def __contains__(self, at: Place) -> bool:
+        return function_of(at) in self.functions or self.continues_into(at)
+
+    def continues_into(self, at: Place) -> bool:
+        start, function = at.source.span(at.node)[0], function_of(at)
+        spans = (span for span in self.spans if span.source is at.source and span.function is function)
+        return any(span.start <= start < span.end for span in spans)
+
+
+def function_of(at: Place) -> Function | None:
+    return next((each for each in at.source.ancestors(at.node) if isinstance(each, Function)), None)
+
+
+def is_conditional(at: Place) -> bool:
+    """Whether a branch of its own function, other than a main guard, decides if it runs."""
+    child = at.node
+    for parent in at.source.ancestors(child):
+        if isinstance(parent, Function):
+            break
+        is_branch = isinstance(parent, cst.If | cst.IfExp) and child is not parent.test
+        if isinstance(parent, cst.Match) or (is_branch and not is_main_guard(at.source, parent)):
+            return True
+        child = parent
+    return False
+
+
+def is_main_guard(source: Source, branch: cst.CSTNode) -> bool:
+    return isinstance(branch, cst.If) and source.has_name("__name__", within=branch.test)
+
+
+def after(program: Program, stack: Sequence[Site]) -> Period:
+    """Once the innermost call of a recorded stack has returned, until the job ends."""
+    spans = [Span(each, 0, len(each.text), None) for each in program.sources if not program.was_loaded(each)]
+    for site in stack:
+        source = program.project.source(site.file)
+        statement = source.statement_at(site.line)
+        call = next((each for each in source.expressions_at(site) if isinstance(each, cst.Call)), None)
+        loops = source.loops_around(statement)
+        start = source.span(loops[-1])[0] if loops else source.span(call)[1] if call else source.span(statement)[0]
+        spans.append(Span(source, start, len(source.text), function_of(Place(source, call or statement))))
+    return _with_callees(program, spans, callbacks(program))
+
+
+def during(program: Program, places: Iterable[Place], functions: Iterable[cst.CSTNode] = ()) -> Period:
+    """While some statements, loops or functions run."""
+    spans = [Span(at.source, *at.source.span(at.node), function_of(at)) for at in places]
+    return _with_callees(program, spans, functions)
+
+
+def callbacks(program: Program) -> set[cst.CSTNode]:
+    """The functions that a library may call."""
+    solved, found = program.solved, set[cst.CSTNode]()
+    is_dynamic = any(isinstance(use.node, cst.Call) for use in program.uses("*"))
+    for function, source in solved.functions.items():
+        owner, name = source.scope(function), function.name.value if isinstance(function, cst.FunctionDef) else ""
+        if function in solved.uncalled and (function in solved.uncertain or is_dynamic or program.uses(name)):
+            found.add(function)
+        elif name and name != "__init__" and isinstance(owner, cst.ClassDef):
+            is_driven = any(last_part(each) not in PASSIVE_BASES for each in solved.heap.classes.library_bases(owner))
+            if name.startswith("__") or name in HOOKS or (is_driven and function in solved.uncalled):
+                found.add(function)
+    return found | solved.effects.callbacks
+
+
+def _with_callees(program: Program, spans: Sequence[Span], functions: Iterable[cst.CSTNode]) -> Period:
+    running, callers = Period(program, spans, frozenset()), program.solved.effects.callers
+    found = {*functions, *(callee for callee, places in callers.items() if any(map(running.continues_into, places)))}
+    called_from = {callee: set(map(function_of, places)) for callee, places in callers.items()}
+    while new := {callee for callee, sources in called_from.items() if callee not in found and sources & found}:
+        found |= new
+    return Period(program, spans, frozenset(found))
