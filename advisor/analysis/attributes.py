@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import libcst as cst
 
 from advisor.analysis.assumption import Assumption
+from advisor.analysis.library import is_layer
 from advisor.analysis.periods import Period
 from advisor.analysis.program import Program, is_within
-from advisor.analysis.things import ANY, Place, Thing, Things, Write
+from advisor.analysis.things import ANY, LibraryCall, Place, Thing, Things, Write
 
 HOOKS = (
     *("register_forward_hook", "register_forward_pre_hook"),
@@ -25,14 +26,15 @@ class SetOnce(Assumption):
 
     def breaches(self, program: Program) -> Iterator[str]:
         source, node = self.mention.source, self.mention.node
-        settings, held = _settings(program, self.mention), program.things(node)
+        settings = _settings(program, self.mention)
+        held = {each for each in program.things(node) if not is_layer(each.name)}
         # The likeliest definition comes first, so that the others are named.
         settings.sort(key=lambda each: (each.name == ANY, each.source is not source, not _is_set_up(each)))
         for write in settings[1:]:
             yield f"`{source.code(node)}` may be changed at {write.site}"
-        definition = settings[0].source.statement(settings[0].node) if settings else None
+        definition = settings[0].statement if settings else None
         for write in program.writes:
-            is_the_definition = write.source.statement(write.node) is definition
+            is_the_definition = write.statement is definition
             if write.name in (None, "data") and not is_the_definition and is_within(write.owners, held):
                 yield f"`{source.code(node)}` may be changed in place at {write.site}"
 
@@ -84,8 +86,13 @@ class OnlyCalled(Assumption):
                 yield f"`{name}` may be changed at {write.site}"
         for call in program.library_calls:
             is_unknown = "." in call.name[1:] and not call.name.startswith("torch.")
-            if is_unknown and layers & call.arguments.all:
+            if is_unknown and layers & _handed(program, call):
                 yield f"`{name}` is handed to `{call.name}` at {call.site}"
+
+
+def _handed(program: Program, call: LibraryCall) -> Things:
+    given = call.arguments.all
+    return given | program.solved.heap.items(each for each in given if each.kind == "container")
 
 
 def _may_be_among(program: Program, things: Things, zone: Things) -> bool:

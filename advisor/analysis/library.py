@@ -54,6 +54,14 @@ def is_optimizer(name: str) -> bool:
     return name.startswith("torch.optim.") and name.split(".")[2] not in ("lr_scheduler", "swa_utils")
 
 
+def is_layer(name: str) -> bool:
+    return (
+        name.startswith("torch.nn.")
+        and last_part(name)[:1].isupper()
+        and last_part(name) not in ("Parameter", "Buffer")
+    )
+
+
 def is_loader(name: str) -> bool:
     return last_part(name) == "DataLoader"
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import libcst as cst
 
+from advisor.analysis.heap import decorators
 from advisor.analysis.library import last_part
 from advisor.analysis.program import Program
 from advisor.analysis.things import Function, Place
@@ -84,10 +85,15 @@ def during(program: Program, places: Iterable[Place], functions: Iterable[cst.CS
 def callbacks(program: Program) -> set[cst.CSTNode]:
     """The functions that a library may call."""
     solved, found = program.solved, set[cst.CSTNode]()
-    is_dynamic = any(isinstance(use.node, cst.Call) for use in program.uses("*"))
+    mentioned = {
+        each.node for things in solved.values.values() for each in things if each.kind in ("function", "method")
+    }
+    asked_of_anything = {use.name for use in solved.effects.uses.values() if program.is_foreign(use.owners)}
     for function, source in solved.functions.items():
         owner, name = source.scope(function), function.name.value if isinstance(function, cst.FunctionDef) else ""
-        if function in solved.uncalled and (function in solved.uncertain or is_dynamic or program.uses(name)):
+        if "setter" in decorators(function):
+            continue
+        if function in solved.uncalled and (function in solved.uncertain | mentioned or name in asked_of_anything):
             found.add(function)
         elif name and name != "__init__" and isinstance(owner, cst.ClassDef):
             is_driven = any(last_part(each) not in PASSIVE_BASES for each in solved.heap.classes.library_bases(owner))

@@ -68,7 +68,7 @@ class Program:
 
     def overlap(self, first: Things, second: Things) -> bool:
         """Whether one may be the other, hold it or be a part of it."""
-        a, b = (self.inside(map(_whole, each)) - {Thing("none")} for each in (first, second))
+        a, b = (self.inside(map(_whole, self.inside(each))) - {Thing("none")} for each in (first, second))
         return is_within(a, b) or is_within(b, a)
 
     @cached_property

@@ -63,8 +63,7 @@ class CopyWillDo(Assumption):
         return all(_home(at) == home and in_order(at) < in_order(self.call) for at in others)
 
     def _readers(self, program: Program, view: Things) -> list[Place]:
-        own = self.call.source.statement(self.call.node)
-        return [at for at in program.holding(view) if at.source.statement(at.node) is not own]
+        return [at for at in program.holding(view) if at.statement is not self.call.statement]
 
     def _lies_between(self, write: Place, reader: Place) -> bool:
         if write.source is reader.source is self.call.source and function_of(write) is function_of(self.call):

@@ -72,6 +72,12 @@ class Place:
     def site(self) -> Site:
         return self.source.site(self.node)
 
+    @property
+    def statement(self) -> cst.CSTNode:
+        """One of those that share a line, or the statement in whose header the place is."""
+        nodes = (self.node, *self.source.ancestors(self.node))
+        return next(each for each in nodes if isinstance(each, cst.BaseSmallStatement | cst.BaseCompoundStatement))
+
 
 @dataclass(frozen=True)
 class Use(Place):

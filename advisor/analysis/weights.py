@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from advisor.analysis.assumption import Assumption
-from advisor.analysis.library import is_optimizer, last_part
+from advisor.analysis.library import is_layer, is_optimizer, last_part
 from advisor.analysis.periods import Period, function_of, is_conditional
 from advisor.analysis.program import Program
 from advisor.analysis.things import NONE, LibraryCall, Place, Thing, Things, Use, Write
@@ -120,7 +120,7 @@ class AllLayersUsed(Assumption):
 
 
 def _is_a_layer(thing: Thing) -> bool:
-    is_torchs = thing.kind == "made" and thing.name.startswith("torch.nn.") and not thing.name.endswith("Loss")
+    is_torchs = thing.kind == "made" and is_layer(thing.name) and not thing.name.endswith("Loss")
     return thing.kind == "instance" or is_torchs
 
 

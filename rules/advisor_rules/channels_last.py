@@ -5,6 +5,7 @@ import libcst as cst
 
 from advisor.analysis import Assumption, CopyWillDo, NeverUses, NoOptimizerStateLoaded, Place, TensorsKept, during
 from advisor.analysis.library import MAY_COPY
+from advisor.analysis.program import is_within
 from advisor.analysis.tensors import may_be_a_weight
 from advisor.analysis.things import Use, Write
 from advisor.engine import Declined, Evidence, Fix, NotApplicable, Problem, Site, rule
@@ -127,9 +128,9 @@ def _is_initialised_later(evidence: Evidence, home: Home) -> bool:
     between = during(
         program, [Place(source, each) for each in parts if source.scope(each) is source.scope(home.first_use)]
     )
-    model = program.named(home.place, home.name)
+    model = program.inside(program.named(home.place, home.name))
     changes: list[Write | Use] = [*program.writes, *program.uses("apply", "reset_parameters")]
-    return any(at in between and program.overlap(at.owners, model) for at in changes)
+    return any(at in between and is_within(at.owners, model) for at in changes)
 
 
 def _views_of_the_layout(evidence: Evidence) -> Iterator[Place]:

@@ -62,6 +62,17 @@ def test_a_long_job_is_compiled_where_a_compiler_is(lab, monkeypatch):
     assert probe.state("compile") == "not measured"
 
 
+def test_compiling_goes_where_it_runs_once_and_spares_none(lab, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: f"/bin/{name}")
+    optional = lab.probe(SCRIPT.replace("model = Net()", "model = Net() if torch.get_num_threads() else None"))
+    assert "    if model is not None:\n        model.compile(" in optional.patched(optional.fix("compile"))
+
+    helper = "def score(net, batch):\n        return net(batch).mean()\n\n    def train(nets):"
+    script = SCRIPT.replace("net(batch).mean()", "score(nets[0], batch)").replace("def train(net):", helper)
+    script = script.replace("net.parameters", "nets[0].parameters").replace("model = Net()", "model = [Net()]")
+    assert "again and again" in lab.probe(script).findings("compile")[0].declined
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling needs g++")
 def test_the_compiled_script_passes_the_gate_and_its_first_start_is_the_one_reported(lab):
     probe = lab.probe(SCRIPT)
