@@ -137,19 +137,15 @@ def _is_on_a_new_object(program: Program, write: Write, function: cst.CSTNode) -
         base = base.func if isinstance(base, cst.Call) else base.value
     if not isinstance(base, cst.Name) or solved.scopes[source].owner(base, base.value) is not function:
         return False
-    if base.value == "self" and _only_constructs(program, function):
-        return is_direct or not any(is_within(write.owners, program.things(e)) for e in _given(program, function))
-    bindings = solved.scopes[source].reaching(base)
-    assignments = [source.parent(source.parent(each) or each) for each in bindings]
-    values = [each.value if isinstance(each, cst.Assign) else None for each in assignments]
-    return all(value is not None and _is_new(program, value) for value in values)
-
-
-def _given(program: Program, function: cst.CSTNode) -> list[cst.CSTNode]:
-    """The mentions of a constructor's arguments, which other objects may share."""
-    source = program.solved.functions[function]
-    names = [each.name.value for each in source.find(cst.Param, function)][1:]
-    return [mention for name in names for mention in source.mentions(name, function)]
+    assignments = [source.parent(source.parent(each) or each) for each in solved.scopes[source].reaching(base)]
+    is_built_here = all(isinstance(each, cst.Assign) and _is_new(program, each.value) for each in assignments)
+    if not is_built_here and not (base.value == "self" and _only_constructs(program, function)):
+        return False
+    # What a new object holds may be old, unless it made that itself.
+    lineages = (solved.heap.classes.lineage[each.node] for each in program.things(base) if each.kind == "instance")
+    makers = {function, *(each for lineage in lineages for each in lineage)}
+    roots = (each.root for each in write.owners if each.root not in program.things(base) and each.kind != "none")
+    return is_direct or all(each.node and not makers.isdisjoint(source.ancestors(each.node)) for each in roots)
 
 
 def _is_new(program: Program, value: cst.CSTNode) -> bool:

@@ -1,11 +1,12 @@
 """The project's Python files, also those that only an import which did not run would load."""
 
+from contextlib import suppress
 from pathlib import PurePosixPath
 
 import libcst as cst
 
 from advisor.patching.project import Project
-from advisor.patching.source import Source
+from advisor.patching.source import Declined, Source
 
 
 class Files:
@@ -27,8 +28,10 @@ class Files:
             folders = own.parents[dots - 1 : dots] if dots else {own.parent, *filter(self._is_root, self._folders)}
             stems = [folder.joinpath(*name.split(".")) for folder in folders] if name else []
             files = sorted(each for stem in stems for each in (f"{stem}.py", str(stem / "__init__.py")))
-            found = [self._project.source(file) for file in files if (self._project.root / file).is_file()]
-            self._found[importer.file, name] = found
+            found = self._found[importer.file, name] = []
+            for file in (each for each in files if (self._project.root / each).is_file()):
+                with suppress(Declined, SyntaxError, UnicodeError):  # it did not run, and is data or would not import
+                    found.append(self._project.source(file))
         return self._found[importer.file, name]
 
     def is_folder(self, name: str) -> bool:

@@ -57,7 +57,7 @@ class Heap:
         seen = set(pending)
         for owner in pending:
             found |= self._own_attribute(owner, name)
-            if name not in library.PLAIN_ATTRIBUTES and (given := self.get((owner, GIVEN))):
+            if name not in (*library.PLAIN_ATTRIBUTES, "__class__") and (given := self.get((owner, GIVEN))):
                 found |= given
                 pending += [each for each in given - seen if each.kind in ("instance", "made")]
                 seen |= given
@@ -68,6 +68,8 @@ class Heap:
             return {Thing("attributes", "", None, owner)} if owner.kind != "attributes" else NOTHING
         if owner.kind == "library":
             return {Thing("library", f"{owner.name}.{name}")} if owner.name.count(".") < LONGEST_NAME else NOTHING
+        if owner.kind == "made" and name == "__class__":
+            return {Thing("library", owner.name)}
         if owner.kind == "super":
             return self.members(self.classes.lineage[owner.node][1:], name, bound=True)
         found = set(self.get((owner, EVERYTHING)) if name == ANY else self.get((owner, name)) | self.get((owner, ANY)))

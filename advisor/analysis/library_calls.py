@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 import libcst as cst
 
 from advisor.analysis import library
-from advisor.analysis.classes import class_of
 from advisor.analysis.effects import Effects
 from advisor.analysis.heap import GIVEN, is_loader
 from advisor.analysis.things import ANY, NONE, Arguments, LibraryCall, Place, Thing, Things
@@ -119,7 +118,7 @@ class LibraryCalls:
             owners = first if name == "vars" else {Thing("module", "", at.source.module)}
             return self.heap.attribute(owners, "__dict__")
         if name == "type":
-            return {class_of(each.node) for each in first if isinstance(each.node, cst.ClassDef)}
+            return self.heap.attribute(first, "__class__")
         if name == "super":
             return {Thing("super", "", owner)} if (owner := at.source.enclosing(at.node, cst.ClassDef)) else set()
         if name == "functools.partial":

@@ -37,9 +37,10 @@ class Period:
         return function_of(at) in self.functions or self.continues_into(at)
 
     def continues_into(self, at: Place) -> bool:
-        start, function = at.source.span(at.node)[0], function_of(at)
+        """By where it ends, since a call is made after its arguments and its receiver."""
+        end, function = at.source.span(at.node)[1], function_of(at)
         spans = (span for span in self.spans if span.source is at.source and span.function is function)
-        return any(span.start <= start < span.end for span in spans)
+        return any(span.start < end <= span.end for span in spans)
 
 
 def function_of(at: Place) -> Function | None:

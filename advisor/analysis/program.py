@@ -156,7 +156,7 @@ def _is_in_a_branch_of_its_line(at: Place) -> bool:
     child = at.node
     for parent in at.source.ancestors(child):
         if isinstance(parent, cst.SimpleStatementSuite | cst.Lambda):
-            return not isinstance(at.source.parent(parent), cst.With)
+            return isinstance(parent, cst.Lambda) or not isinstance(at.source.parent(parent), cst.With | cst.For)
         if (isinstance(parent, cst.IfExp) and child is not parent.test) or (
             isinstance(parent, cst.BooleanOperation) and child is parent.right
         ):

@@ -1,4 +1,3 @@
-import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,7 +9,7 @@ from advisor.analysis.periods import is_main_guard
 from advisor.engine import Declined, Evidence, Fix, Problem, Site, rule
 from advisor.model.recording import Model
 from advisor.patching import edits
-from advisor.patching.source import Source, Statement, receiver
+from advisor.patching.source import NEWLINE, Source, Statement, receiver
 from advisor_rules import _frameworks
 from advisor_rules._ddp import wrapped_models, wrappings
 from advisor_rules._variables import changed_in, contains, names_in, number, only_part
@@ -180,10 +179,8 @@ def _last_iteration(source: Source, loop: Loop) -> str:
 
 def _foreseen(source: Source, test: cst.BaseExpression, before: list[cst.SimpleStatementLine]) -> str:
     """The test as it will come out, given the statements that run before it does."""
-    code, unknown = (
-        source.code(test),
-        Declined(f"the condition at {source.site(test)} is not known before the forward pass"),
-    )
+    code, counters = source.text[slice(*source.span(test))], []
+    unknown = Declined(f"the condition at {source.site(test)} is not known before the forward pass")
     if any(source.code(call.func) != "len" for call in source.find(cst.Call, test)) or source.find(cst.NamedExpr, test):
         raise unknown
     for name in names_in(source, test) & changed_in(source, before):
@@ -191,7 +188,11 @@ def _foreseen(source: Source, test: cst.BaseExpression, before: list[cst.SimpleS
         is_unconditional = source.parent(writes[0]) is source.parent(source.statement(test))
         if len(writes) > 1 or not is_unconditional or not _counts_up(source, only_part(writes[0])):
             raise unknown
-        code = re.sub(rf"(?<![\w.]){re.escape(name)}\b", f"({name} + 1)", code)
+        counters += source.mentions(name, test)
+    for counter in sorted(counters, key=source.span, reverse=True):
+        start, end = (offset - source.span(test)[0] for offset in source.span(counter))
+        code = f"{code[:start]}({code[start:end]} + 1){code[end:]}"
+    code = NEWLINE.sub("\n", code)
     return f"({code})" if "\n" in code or isinstance(test, cst.IfExp) else code
 
 

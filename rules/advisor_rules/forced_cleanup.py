@@ -125,7 +125,8 @@ def _statements(evidence: Evidence, found: Found) -> Iterator[tuple[Source, Stat
         uses = callers(evidence, helper)
         in_loops = [(s, use) for s, use in uses if period(evidence, s, use) or s.loops_around(use)]
         in_loops = [(s, use) for s, use in in_loops if not s.enclosing(use, cst.ExceptHandler)]
-        if in_loops:
+        called = {each.node for _, use in in_loops for each in evidence.program.things(use.func)}
+        if in_loops and called <= {helper}:  # a variable of that name may also hold another function
             yield from ((s, _whole_statement(s, use)) for s, use in in_loops)
             name, program = helper.name.value, evidence.program
             mentions = sum(each.value == name for s in program.sources for each in s.find(cst.Name))

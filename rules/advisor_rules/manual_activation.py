@@ -235,7 +235,8 @@ def _fix(evidence: Evidence, matches: list[Match]) -> Fix:
             reasons.append(str(reason))
     if not done:
         raise Declined(reasons[0])
-    return Fix(title=f"Call torch's own {_listed(done)}", effect="rounding", edits=changes)
+    assumes = [each for match in done for each in match.assumptions]
+    return Fix(title=f"Call torch's own {_listed(done)}", effect="rounding", edits=changes, assumes=assumes)
 
 
 def _rewrite(source: Source, match: Match) -> list[Edit]:

@@ -79,10 +79,12 @@ def _lines(source: Source, chain: Chain) -> list[tuple[str, int]]:
 def _fix(evidence: Evidence, found: list[Found]) -> Fix:
     changes: list[Edit] = []
     reasons, drops, precautions = [], False, []
+    assumes: list[Assumption] = [DifferentiatedOnce("the fused attention kernels do not support")]
     for source, chain in found:
         try:
-            require(evidence.program, _assumptions(source, chain))
+            require(evidence.program, own := list(_assumptions(source, chain)))
             changes += (rewritten := _rewrite(evidence.program, source, chain))
+            assumes += own
             # A mask under an `if` that this run did not take is passed on all the same.
             precautions += evidence.in_unrun_code(rewritten) if any(link.guard for link in chain.links) else []
             drops |= any(link.kind == "dropout" for link in chain.links)
@@ -96,7 +98,7 @@ def _fix(evidence: Evidence, found: list[Found]) -> Fix:
         edits=changes,
         caveat=f"Left as it is: {'; '.join(reasons)}." if reasons else None,
         precautions=precautions,
-        assumes=[DifferentiatedOnce("the fused attention kernels do not support")],
+        assumes=assumes,
     )
 
 

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 import libcst as cst
 
-from advisor.analysis import DrawsAsSeen, require
+from advisor.analysis import Assumption, DrawsAsSeen, require
 from advisor.analysis.heap import is_loader
 from advisor.analysis.library import is_random
 from advisor.engine import Declined, Evidence, Fix, NotApplicable, Problem, Site, rule
@@ -147,11 +147,13 @@ def _prefix(fetch: Fetch) -> list[Stage]:
 def _fix(evidence: Evidence, loaders: list[Loader]) -> Fix:
     change, start_seconds, room, whole = Change(), 0.0, MEMORY_SHARE * (evidence.environment.memory_bytes or 0), False
     limit, classes = _limit_mebibytes(evidence, loaders, room), list[Edit]()
+    assumes: list[Assumption] = []
     for site in dict.fromkeys(each.stack[0] for each in loaders):
         loader = next(each for each in loaders if each.stack[0] == site)
         twins = [(each, _fetch_of(each)) for each in built_by_the_same_call(evidence, loader)]
         try:
             size = _cache_bytes_if_safe(evidence, twins)
+            require(evidence.program, own := [each for twin, _ in twins for each in _assumptions(evidence, twin)])
             if size > room:
                 raise Declined(f"the cache would take {size / 10**9:.1f} GB")
             definition, use = _cache(evidence, *twins[0], loaders, limit)
@@ -160,6 +162,7 @@ def _fix(evidence: Evidence, loaders: list[Loader]) -> Fix:
                 raise
             continue
         change += Change(definition) + use
+        assumes += own
         classes += [edit for edit in definition if edit.kind != "import"]
         room, whole = room - size, whole or twins[0][1].deterministic
         start_seconds += sum(
@@ -174,8 +177,18 @@ def _fix(evidence: Evidence, loaders: list[Loader]) -> Fix:
         start_seconds=start_seconds,
         caveat=None if all(map(_is_tensors, loaders)) else _caveat(loaders, limit),
         precautions=classes,
+        assumes=assumes,
         replaces=("loader-stall",) if whole and not loaders[0].workers else (),
     )
+
+
+def _assumptions(evidence: Evidence, loader: Loader) -> list[Assumption]:
+    if _is_tensors(loader):
+        return []  # nothing is kept
+    datasets = (each.dataset for each in evidence.survey.loaders if each.dataset)
+    seen = frozenset(name.rpartition(".")[2] for each in datasets for name in each.types)
+    unchanged = stays_as_built(evidence, loader)
+    return [unchanged, DrawsAsSeen(unchanged.dataset, seen)]
 
 
 def _limit_mebibytes(evidence: Evidence, loaders: list[Loader], room: float) -> int:
@@ -225,13 +238,8 @@ def _refuse_unsafe(evidence: Evidence, loader: Loader, dataset: Dataset, fetch: 
         raise Declined("other options of the script build another dataset or transform, which may be random")
     if fetch.changes:
         raise Declined(f"fetching changes {spelled(fetch.changes[0])}")
-    if not _is_tensors(loader):
-        if reason := seen_to_change(dataset):
-            raise Declined(reason)
-        datasets = (each.dataset for each in evidence.survey.loaders if each.dataset)
-        seen = frozenset(name.rpartition(".")[2] for each in datasets for name in each.types)
-        unchanged = stays_as_built(evidence, loader)
-        require(evidence.program, [unchanged, DrawsAsSeen(unchanged.dataset, seen)])
+    if not _is_tensors(loader) and (reason := seen_to_change(dataset)):
+        raise Declined(reason)
     if fetch.deterministic and loader.batch_size == 1 and not _is_tensors(loader):
         raise Declined("samples that come one at a time may differ in shape, and could not be stacked")
     if fetch.deterministic and not (loader.default_collate and fetch.layout and loader.batch_size):

@@ -41,7 +41,8 @@ for epoch in range(9):
         "net[1].__dict__.update(sharpness=2)",
         "net[1].__dict__.update(json.load(open('changes.json')))",
         "net.apply(lambda layer: setattr(layer, input(), 2))",
-        "def put(value, owner): setattr(owner, input(), value)\nsteps = {3: functools.partial(put, 2)}\nsteps[epoch](net[1])",
+        "def put(value, owner): setattr(owner, input(), value)\n"
+        "steps = {3: functools.partial(put, 2)}\nsteps[epoch](net[1])",
         "class Harder(Gate):\n    def harden(self): self.sharpness += 1",
         "Gate.sharpness = 3",
         "def on_epoch(trainer): trainer.model.gate.sharpness = 2",

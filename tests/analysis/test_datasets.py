@@ -1,6 +1,7 @@
 import pytest
 
 from advisor.analysis import DatasetUnchanged, DrawsAsSeen, after, fetching
+from advisor.model.base import Site
 from reading import at, read
 
 SCRIPT = """
@@ -88,6 +89,8 @@ def dataset_of(tmp_path, code="", fetch="pass", more=""):
         "knobs.LEVEL = 1",
         "from knobs import up as raise_level\nraise_level()",
         "def at_epoch(action, *given): action(*given)\ndef widen(step): step.width += 1\nat_epoch(widen, blur)",
+        "class Plan:\n    def __init__(self, data): self.data = data\n"
+        "def grow():\n    plan = Plan(data)\n    plan.data.rows[0] = 1\ngrow()",
         "import threading\nthreading.Timer(60, data.resample).start()",
         "import lightning\nclass Harder(lightning.Callback):\n"
         "    def on_train_epoch_end(self, trainer): trainer.train_dataloader.dataset.rows = None",
@@ -127,3 +130,9 @@ def test_set_up_batches_and_other_objects_are_no_change(tmp_path, code):
 def test_a_draw_that_an_option_may_turn_on_is_found(tmp_path, parts, holds):
     program, dataset, _ = dataset_of(tmp_path, **parts)
     assert DrawsAsSeen(dataset, frozenset({"Compose"})).holds(program) == holds
+
+
+def test_a_call_on_what_built_the_loader_comes_after_it(tmp_path):
+    program = read(tmp_path, "def build(): return 1\ndef fit(loader): loader.ready = 1\nfit(build())\n")
+    (write,) = (each for each in program.writes if each.name == "ready")
+    assert write in after(program, [Site(file="train.py", line=3, call_end=(3, 11))])

@@ -45,7 +45,8 @@ def body_of(tmp_path, code, model="Net()"):
         "optimizer.param_groups[0]['params'].extend(net.body.parameters())",
         "def weights(m):\n    yield from m.parameters()\ndef make(kind, m): kind(weights(m))\nmake(optim.SGD, net)",
         "import lion\nlion.Lion(list(net.head.parameters()) + list(net.body.parameters()))",
-        "class Mine(optim.Optimizer):\n    def __init__(self, params): super().__init__(params, {})\nMine(net.parameters())",
+        "class Mine(optim.Optimizer):\n    def __init__(self, params): super().__init__(params, {})\n"
+        "Mine(net.parameters())",
     ],
 )
 def test_another_optimizer_is_found(tmp_path, model, code):
@@ -74,7 +75,8 @@ def test_a_reader_of_gradients_is_found(tmp_path, code, holds):
     [
         ("net.load_state_dict({}); schedule.load_state_dict({})  # optimizer.load_state_dict", True),
         (
-            "def restore(parts):\n    for name, part in parts.items(): part.load_state_dict({})\nrestore({'o': optimizer})",
+            "def restore(parts):\n    for name, part in parts.items(): part.load_state_dict({})\n"
+            "restore({'o': optimizer})",
             False,
         ),
         ("load = optimizer.load_state_dict", False),

@@ -18,7 +18,8 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem, self.top = nn.Conv2d(3, 32, 3), nn.Linear(32, 1)
-        self.slope, self.choose = 1.0, nn.Softmax(-1)
+        self.slope = 1.0
+        self.choose = nn.Softmax(-1)
         self.register_buffer("past", torch.ones(196, 196).tril())
 
     def forward(self, x):
@@ -85,7 +86,7 @@ def test_a_comment_changes_nothing_and_the_fix_passes_the_gate(late, rule):
 )
 def test_a_line_that_no_run_reached_is_named(late, rule, code, reason):
     (finding,) = late(code).findings(rule)
-    assert reason in finding.declined and "train.py:25" in finding.declined
+    assert reason in finding.declined and "train.py:26" in finding.declined
 
 
 def test_a_mask_that_changes_is_passed_on(late):
@@ -147,13 +148,13 @@ from torchvision import transforms as T
 
 class Pictures(Dataset):
     def __init__(self, count):
-        self.count, self.transform = count, T.Compose([T.Resize(256), {crop}T.ToTensor()])
+        self.count, self.transform = count, T.Compose([T.Resize(64), {crop}T.ToTensor()])
 
     def __len__(self):
         return self.count
 
     def __getitem__(self, index):
-        return self.transform(Image.new("L", (1024, 1024), index % 256)), index % 2
+        return self.transform(Image.new("L", (512, 512), index % 256)), index % 2
 
 torch.manual_seed(0)
 loader = DataLoader(Pictures(int(sys.argv[1])), batch_size=4)
