@@ -25,11 +25,13 @@ class Calls:
         self._open: set[Thing] = set()
 
     def call(self, at: Place, callees: Iterable[Thing], given: Arguments) -> set[Thing]:
-        found = set[Thing]()
-        for callee in set(callees) - self._open:
-            self._open.add(callee)
+        self.heap.check_work()
+        found, fresh = set[Thing](), set(callees) - self._open
+        holders = {each for each in fresh if each.kind not in ("function", "method", "library")}
+        self._open |= holders  # they may hold each other
+        for callee in fresh:
             found |= self._call_one(at, callee, given)
-            self._open.remove(callee)
+        self._open -= holders
         return found
 
     def call_method(self, at: Place, owners: Things, name: str, given: Arguments) -> set[Thing]:
@@ -37,6 +39,8 @@ class Calls:
         for owner in owners:
             members = self.heap.attribute([owner], name)
             wrapped = self.heap.get((owner, GIVEN))
+            if name in library.METHODS:  # and so no key of a `ModuleDict`
+                wrapped |= self.heap.get((owner, ITEMS))
             own |= {each for each in members if each not in wrapped and not (each.kind == "part" and each.name == name)}
             if owner.kind == "super":
                 foreign |= self.classes.instances(owner.node) if self.classes.library_bases(owner.node) else set()
@@ -86,10 +90,16 @@ class Calls:
             return self.library.method(at, {callee.parent}, callee.name, given)
         if callee.kind not in OPAQUE:
             return set()
-        inner = self.heap.get((callee, GIVEN)) | self.heap.get((callee, ITEMS))
-        inner |= {item for each in inner for item in self.heap.get((each, ITEMS))}
-        wrapped = self.call(at, (each for each in inner if each.kind in CALLABLE), given)
-        return wrapped | self.library.method(at, {callee}, "__call__", given)
+        return self.call(at, self._wrapped(callee), given) | self.library.method(at, {callee}, "__call__", given)
+
+    def _wrapped(self, wrapper: Thing) -> set[Thing]:
+        """The project's own code in something like a `Sequential` or a `Compose`, however deep."""
+        found, pending = {wrapper}, [wrapper]
+        for each in pending:
+            new = (self.heap.get((each, GIVEN)) | self.heap.get((each, ITEMS))) - found
+            found |= new
+            pending += (thing for thing in new if thing.kind in ("made", "container"))
+        return {each for each in found if each.kind in CALLABLE and each.kind != "made"}
 
     def _enter(self, at: Place, callee: Thing, given: Arguments) -> Things:
         function = callee.node

@@ -73,8 +73,11 @@ class DatasetUnchanged(Assumption):
         if any(write.name in (name, ANY) and scope in write.owners for scope, name in dataset.variables):
             return True
         if write.name is None:
+            is_named = write.source.has_name(*dataset.attributes, within=write.node)
             foreign = (each for each in write.owners if each.kind == "part" and program.is_foreign({each}))
-            return is_within(write.owners, dataset.things) or any(each.name in dataset.attributes for each in foreign)
+            return is_within(write.owners, dataset.things) or any(
+                each.name in dataset.attributes or (is_named and _goes_through_a_dataset(write)) for each in foreign
+            )
         is_read = write.name in (*dataset.attributes, *FETCHES, ANY, "__class__")
         is_installed = any(each.kind == "made" and each.name != "argparse.Namespace" for each in write.owners)
         if is_within(write.owners, dataset.things):
@@ -110,6 +113,10 @@ class DrawsAsSeen(Assumption):
             if thing.kind == "made" and is_data and name[:1].isupper() and name not in self.seen and thing.node:
                 site = solved.source_of[thing.node].site(thing.node)
                 yield f"{site} may build another dataset or transform, which may be random"
+
+
+def _goes_through_a_dataset(write: Write) -> bool:
+    return write.source.has_name("dataset", "datamodule", "train_dataset", within=write.node)
 
 
 def _entries(program: Program, things: Things) -> set[cst.CSTNode]:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 
 import libcst as cst
 
+from advisor.patching.source import Declined
 from advisor.analysis import library
 from advisor.analysis.classes import Classes, class_of
 from advisor.analysis.things import ANY, NOTHING, Thing, Things
@@ -13,6 +14,8 @@ EVERYTHING, ITEMS, GIVEN = "<everything>", "<items>", "<given>"
 """Slots of a thing: all that it holds, all its items, and the arguments that a library made it from."""
 OPAQUE = ("made", "part", "view", "unknown")
 LONGEST_NAME = 7
+MOST_WORK = 10_000_000
+"""Cells read and written. A count and not a time, so that a busy machine gives the same verdict."""
 
 
 class Heap:
@@ -38,6 +41,10 @@ class Heap:
         if not things <= (held := self._cells.get(cell, NOTHING)):
             self._cells[cell] = held | things
             self.stale |= self._readers[cell]
+
+    def check_work(self) -> None:
+        if self.work > MOST_WORK:
+            raise Declined("the project is too large to tell what else its code may change")
 
     def put(self, owner: Thing, slot: str, things: Things) -> None:
         if owner.kind == "none":

@@ -35,6 +35,7 @@ WEIGHTS = _words("parameters buffers state_dict get_parameter get_buffer")
 LAYERS = _words("modules children get_submodule")
 OWN_ATTRIBUTES = _words("__dict__ _modules _parameters _buffers")
 KEEPS_VALUES = _words("requires_grad_ share_memory_ retain_grad_")
+METHODS = SAME_OBJECT | CHANGES | WEIGHTS | LAYERS | _words("apply zero_grad load_state_dict items values keys")
 
 
 def is_in_place(name: str) -> bool:

@@ -138,8 +138,9 @@ class LibraryCalls:
         if last not in library.SEQUENCES | {"map", "zip"}:
             return None
         functions = {each for each in given.all if each.kind in (*FUNCTIONS, "library")} if last != "dict" else set()
+        functions -= {each for each in functions if library.last_part(each.name) in library.SEQUENCES | {"map", "zip"}}
         held = items(set(given.rest).union(*given.positional) - functions)
-        results = self._call(at, functions, Arguments(rest=held))
+        results = self._call(at, functions, Arguments(rest=held - functions)) if functions else held
         if last in ("dict", "OrderedDict"):
             held |= items(each for each in held if each.kind == "container")
         made = self.effects.container(at.node, results if name == "map" else held)

@@ -11,7 +11,7 @@ from advisor.analysis.library import last_part
 from advisor.analysis.solver import Solver
 from advisor.analysis.things import ANY, NOTHING, LibraryCall, Place, Thing, Things, Use, Write
 from advisor.patching.project import Project
-from advisor.patching.source import Source, is_constant, literal_key
+from advisor.patching.source import Declined, Source, is_constant, literal_key
 
 
 class Program:
@@ -26,8 +26,18 @@ class Program:
         return Files(self.project)
 
     @cached_property
+    def _outcome(self) -> Solver | Declined:
+        """A refusal is kept too, or each rule would pay for it again."""
+        try:
+            return Solver(self._files)
+        except Declined as reason:
+            return reason
+
+    @property
     def solved(self) -> Solver:
-        return Solver(self._files)
+        if isinstance(self._outcome, Declined):
+            raise self._outcome
+        return self._outcome
 
     @property
     def sources(self) -> list[Source]:

@@ -9,10 +9,8 @@ from advisor.analysis.expressions import Expressions, index_key
 from advisor.analysis.files import Files, imported_from
 from advisor.analysis.heap import Heap, decorators
 from advisor.analysis.things import ANY, NOTHING, Arguments, Function, Place, Thing, Things
-from advisor.patching.source import Declined, Source
+from advisor.patching.source import Source
 
-MOST_WORK = 30_000_000
-"""Cells read and written, of which a project of ten thousand lines takes a small part."""
 HEADERS = (cst.If, cst.While, cst.For, cst.With, cst.Match, cst.FunctionDef, cst.ClassDef)
 
 
@@ -45,8 +43,7 @@ class Solver(Expressions):
                 del heap.stale[statement]
                 heap.reader = statement
                 self._run(self._statements[statement], statement)
-                if heap.work > MOST_WORK:
-                    raise Declined("the project is too large to tell what else its code may change")
+                heap.check_work()
         heap.reader = None
 
     def _run(self, source: Source, node: cst.CSTNode) -> None:

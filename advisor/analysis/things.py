@@ -40,7 +40,15 @@ class Thing(NamedTuple):
         return self.parent.root if self.parent else self
 
     def part(self, name: str) -> "Thing":
-        return self if len(self.lineage) > DEEPEST_PART else Thing("part", name, None, self)
+        """Beyond some depth a part stands for its own parts too. Only built objects, such as models, need any."""
+        if self.parent is None:
+            return Thing("part", name, None, self)
+        root = self.root
+        is_of_a_class = root.kind == "instance" or (
+            root.name.rpartition(".")[2][:1].isupper() and root.name != "torch.Tensor"
+        )
+        is_built = is_of_a_class or root.name.startswith("torchvision.")
+        return Thing("part", name, None, self) if is_built and len(self.lineage) <= DEEPEST_PART else self
 
 
 Things = Set[Thing]

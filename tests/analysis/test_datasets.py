@@ -91,6 +91,7 @@ def dataset_of(tmp_path, code="", fetch="pass", more=""):
         "def at_epoch(action, *given): action(*given)\ndef widen(step): step.width += 1\nat_epoch(widen, blur)",
         "class Plan:\n    def __init__(self, data): self.data = data\n"
         "def grow():\n    plan = Plan(data)\n    plan.data.rows[0] = 1\ngrow()",
+        "import hooks\nhooks.each_epoch(lambda run: run.loaders[0].dataset.rows.zero_())",
         "import threading\nthreading.Timer(60, data.resample).start()",
         "import lightning\nclass Harder(lightning.Callback):\n"
         "    def on_train_epoch_end(self, trainer): trainer.train_dataloader.dataset.rows = None",

@@ -112,3 +112,11 @@ def test_a_library_is_known_under_any_name(tmp_path, code, holds):
 @pytest.mark.parametrize(("code", "holds"), [("late = net.head(x)", True), ("late = net.body(x)", False)])
 def test_a_layer_that_only_an_unrun_line_calls_is_found(tmp_path, code, holds):
     assert AllLayersUsed().holds(body_of(tmp_path, code)[0]) == holds
+
+
+def test_wrappers_that_hold_each_other_take_little_work(tmp_path):
+    wrapping = "".join(
+        f"    held = remote.wrap{n}(held).{'get' if n % 2 else 'call'}(held.part{n})\n" for n in range(12)
+    )
+    program, _ = body_of(tmp_path, f"import remote\nheld = net\nwhile True:\n{wrapping}    held(x)")
+    assert program.solved.heap.work < 2_000_000
