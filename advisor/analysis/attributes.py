@@ -23,10 +23,12 @@ class SetOnce(Assumption):
     """One line gives this variable or attribute its value, and nothing changes that in place."""
 
     mention: Place
+    may_be_cropped: bool = False
+    """As by `mask = mask[:n, :n]`, which leaves every remaining value where it was."""
 
     def breaches(self, program: Program) -> Iterator[str]:
         source, node = self.mention.source, self.mention.node
-        settings = _settings(program, self.mention)
+        settings = [each for each in _settings(program, self.mention) if not (self.may_be_cropped and _crops(each))]
         held = {each for each in program.things(node) if not is_layer(each.name)}
         # The likeliest definition comes first, so that the others are named.
         settings.sort(key=lambda each: (each.name == ANY, each.source is not source, not _is_set_up(each)))
@@ -97,6 +99,13 @@ def _handed(program: Program, call: LibraryCall) -> Things:
 
 def _may_be_among(program: Program, things: Things, zone: Things) -> bool:
     return is_within(things, zone) or program.is_foreign(things)
+
+
+def _crops(write: Write) -> bool:
+    value = write.statement.value if isinstance(write.statement, cst.Assign) else None
+    if not isinstance(value, cst.Subscript) or not value.value.deep_equals(write.node):
+        return False
+    return all(isinstance(each.slice, cst.Slice) and not (each.slice.lower or each.slice.step) for each in value.slice)
 
 
 def _is_set_up(write: Write) -> bool:

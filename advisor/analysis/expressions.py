@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 import libcst as cst
 
 from advisor.analysis.calls import RETURNED, Calls
-from advisor.analysis.classes import class_of
+from advisor.analysis.classes import Classes, class_of
 from advisor.analysis.files import Files, starred
+from advisor.analysis.library import is_layer
 from advisor.analysis.scopes import Scopes
 from advisor.analysis.things import ANY, NONE, NOTHING, Arguments, Function, Place, Thing, Things
 from advisor.patching.source import Source, literal_key
@@ -37,7 +38,8 @@ class Expressions(ABC):
     def _value(self, source: Source, node: cst.CSTNode) -> Things:
         at, effects = Place(source, node), self.effects
         if isinstance(node, cst.Name):
-            return _narrowed(source, node, self.variable(source, node.value, self.scopes[source].reaching(node), node))
+            held = self.variable(source, node.value, self.scopes[source].reaching(node), node)
+            return _narrowed(self.heap.classes, source, node, held)
         if isinstance(node, cst.Attribute):
             owners = self.value(source, node.value)
             found = effects.read(at, owners, node.attr.value) | self._of_modules(source, owners, node.attr.value)
@@ -191,8 +193,8 @@ def index_key(node: cst.Subscript) -> str:
     return (literal_key(first.value) if isinstance(first, cst.Index) else None) or ANY
 
 
-def _narrowed(source: Source, name: cst.Name, things: Things) -> Things:
-    """Under `if isinstance(layer, nn.Linear):`, it is none of torch's other layers."""
+def _narrowed(classes: Classes, source: Source, name: cst.Name, things: Things) -> Things:
+    """Under `if isinstance(layer, nn.Linear):`, it is none of torch's other layers, and no plain `Module`."""
     branch = source.enclosing(name, cst.If) if len(things) > 1 else None
     test = branch.test if branch and branch.body in source.ancestors(name) else None
     if not (isinstance(test, cst.Call) and source.qualified(test.func) == "isinstance" and len(test.args) == 2):
@@ -204,6 +206,6 @@ def _narrowed(source: Source, name: cst.Name, things: Things) -> Things:
     is_rebound = branch and any(map(source.is_written, source.mentions(name.value, branch.body)))
     if not tested.deep_equals(cst.Name(name.value)) or not are_leaves or "torch.nn.Module" in names or is_rebound:
         return things
-    return {
-        each for each in things if each.kind != "made" or not each.name.startswith("torch.nn.") or each.name in names
-    }
+    others = {each for each in things if each.kind == "made" and is_layer(each.name) and each.name not in names}
+    plain = {e for e in things if e.kind == "instance" and classes.library_bases(e.node) == ["torch.nn.Module"]}
+    return things - others - plain

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Iterable
 
 import libcst as cst
 
-from advisor.patching.source import Declined
 from advisor.analysis import library
 from advisor.analysis.classes import Classes, class_of
 from advisor.analysis.things import ANY, NOTHING, Thing, Things
+from advisor.patching.source import Declined
 
 EVERYTHING, ITEMS, GIVEN = "<everything>", "<items>", "<given>"
 """Slots of a thing: all that it holds, all its items, and the arguments that a library made it from."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import libcst as cst
 
@@ -35,6 +36,21 @@ class Period:
 
     def __contains__(self, at: Place) -> bool:
         return function_of(at) in self.functions or self.continues_into(at)
+
+    @cached_property
+    def starts(self) -> list[Span]:
+        """Its own spans, and the calls that lead to them."""
+        found = list(self.spans)
+        for span in found:
+            calls = self.program.callers(span.function) if span.function else []
+            spans = (Span(at.source, *at.source.span(at.node), function_of(at)) for at in calls)
+            found += [each for each in spans if each not in found]
+        return found
+
+    def is_over_at(self, at: Place) -> bool:
+        """Whether the place comes later in a function that went through the period."""
+        start, function = at.source.span(at.node)[0], function_of(at)
+        return any(each.source is at.source and each.function is function and each.end <= start for each in self.starts)
 
     def continues_into(self, at: Place) -> bool:
         """By where it ends, since a call is made after its arguments and its receiver."""

@@ -46,7 +46,9 @@ class CopyWillDo(Assumption):
             if is_within(write.owners, base) and any(self._lies_between(write, reader) for reader in readers):
                 yield f"{write.site} changes what the view from {self.call.site} shows, and a copy would not follow"
         if any(may_be_a_weight(each) for each in base):
-            for reader in (each for each in readers if each in self.training and self._is_kept_until(each)):
+            is_early = self._is_kept_from_set_up(program, view)
+            late = (each for each in readers if each in self.training or self.training.is_over_at(each))
+            for reader in (each for each in late if is_early or self._is_kept_until(each)):
                 yield f"{reader.site} reads weights through a view from {self.call.site}, and a copy would not follow"
 
     def _is_all_that_is_left(self, program: Program, view: Things, base: Things) -> bool:
@@ -61,6 +63,17 @@ class CopyWillDo(Assumption):
             return False
         others = (at for at in self._readers(program, base) if view.isdisjoint(program.things(at.node)))
         return all(_home(at) == home and in_order(at) < in_order(self.call) for at in others)
+
+    def _is_kept_from_set_up(self, program: Program, view: Things) -> bool:
+        """Whether something that outlives training is given the view before it."""
+        lasting = {each.function for each in self.training.starts}
+        for write in program.writes:
+            is_local = any(each.kind == "frame" and each.node not in lasting for each in write.owners)
+            is_early = not is_local and write not in self.training and not self.training.is_over_at(write)
+            lists = program.inside(each for each in write.values if each.kind == "container")
+            if is_early and not view.isdisjoint(write.values | lists):
+                return True
+        return False
 
     def _readers(self, program: Program, view: Things) -> list[Place]:
         return [at for at in program.holding(view) if at.statement is not self.call.statement]

@@ -39,7 +39,7 @@ def is_causal(program: Program, source: Source, link: Link) -> bool:
 
 def _stay(program: Program, source: Source, parts: list[cst.BaseExpression]) -> bool:
     named = (each for each in parts if isinstance(each, cst.Name | cst.Attribute) and not is_constant(each, "False"))
-    return all(SetOnce(Place(source, each)).holds(program) for each in named)
+    return all(SetOnce(Place(source, each), may_be_cropped=True).holds(program) for each in named)
 
 
 def _diagonal(source: Source, call: cst.Call) -> float | None:

@@ -64,6 +64,7 @@ def test_an_attribute_is_reached_however_it_is_spelled(tmp_path, code):
         "print('net[1].sharpness = 2', net[1].sharpness)",
         "Other().sharpness = 3",
         "net[0].sharpness = 2",
+        "for m in net.modules():\n    if isinstance(m, nn.Linear):\n        m.sharpness = 2",
         "setattr(Other(), input(), 2)",
         "def scaled(SLOPE): SLOPE = SLOPE * 2",
     ],

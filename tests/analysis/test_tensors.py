@@ -46,6 +46,8 @@ def holds(tmp_path, assumption, code, step, before=""):
         ("", "table = rows(conv.weight).numpy(); table *= 2"),
         ("views = {n: rows(p) for n, p in conv.named_parameters()}", "for each in views.values(): each -= 1"),
         ("flat = rows(conv.weight)", "print(flat.norm())"),
+        ("flat = rows(conv.weight)", "print(rows(conv.weight).norm(), flat.norm())"),
+        ("flat = [rows(conv.weight)]", "pass\nprint(flat[0].norm())"),
         ("keeper.keep(rows(conv.weight))", "keeper.show()"),
     ],
 )
@@ -58,6 +60,7 @@ def test_a_view_that_must_stay_one(tmp_path, before, step):
     [
         "penalty = rows(conv.weight).norm(); penalty += 1",
         "clip(rows(conv.weight).clone())",
+        "pass\nflat = rows(conv.weight); print(flat.norm())",
         "kept = []; kept.append(rows(conv.weight)); clip(torch.cat(kept))",
         "flat = rows(conv.weight); flat = flat * 2; flat[0] = 0",
     ],

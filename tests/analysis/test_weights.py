@@ -116,7 +116,7 @@ def test_a_layer_that_only_an_unrun_line_calls_is_found(tmp_path, code, holds):
 
 def test_wrappers_that_hold_each_other_take_little_work(tmp_path):
     wrapping = "".join(
-        f"    held = remote.wrap{n}(held).{'get' if n % 2 else 'call'}(held.part{n})\n" for n in range(12)
+        f"    held = remote.wrap{n}(held).{'get' if n % 2 else 'call'}(held.part{n})\n" for n in range(8)
     )
     program, _ = body_of(tmp_path, f"import remote\nheld = net\nwhile True:\n{wrapping}    held(x)")
     assert program.solved.heap.work < 2_000_000

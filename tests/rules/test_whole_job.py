@@ -90,7 +90,7 @@ def test_a_line_that_no_run_reached_is_named(late, rule, code, reason):
 
 
 def test_a_mask_that_changes_is_passed_on(late):
-    plain, opened = late("pass"), late("net.past.fill_(1)")
+    plain, opened = late("net.past = net.past[:99, :99]"), late("net.past.fill_(1)")
     assert "is_causal=True" in plain.patched(plain.fix("manual-attention"))
     assert "attn_mask=self.past != 0" in opened.patched(opened.fix("manual-attention"))
 
