@@ -87,7 +87,8 @@ class Heap:
             is_inherited = self.classes.library_bases(owner.node) and not self.classes.declares(owner.node, name)
         else:
             is_inherited = owner.kind in OPAQUE and owner.name != "argparse.Namespace"
-            found |= self.get((owner, f"[{name}]")) | self.get((owner, f"[{ANY}]")) if owner.kind == "made" else NOTHING
+            if owner.kind == "made" and name not in library.TENSOR_ATTRIBUTES:  # as a `ModuleDict` gives its layers
+                found |= self.get((owner, f"[{name}]")) | self.get((owner, f"[{ANY}]"))
         return found | {owner.part(name)} if is_inherited and name not in library.PLAIN_ATTRIBUTES else found
 
     def members(self, lineage: list[cst.ClassDef], name: str, bound: bool) -> set[Thing]:

@@ -25,6 +25,12 @@ SEQUENCES = _words(
 )
 """They hold the items of what they were given."""
 LAYER_LISTS = _words("Sequential ModuleList ModuleDict ParameterList ParameterDict")
+WRAPS_LAYERS = _words(
+    "DataParallel DistributedDataParallel Transformer TransformerEncoder TransformerDecoder TransformerEncoderLayer "
+    "TransformerDecoderLayer"
+)
+"""torch's other layers are given only sizes and options."""
+TENSOR_ATTRIBUTES = _words("weight bias data grad")
 ADDS_ONE = _words("append appendleft add insert setdefault put __setitem__")
 ADDS_MANY = _words("extend update")
 TAKES_ONE = _words("pop popleft popitem get setdefault __getitem__ __next__")

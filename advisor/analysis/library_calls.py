@@ -47,8 +47,10 @@ class LibraryCalls:
         if last in library.VIEWS:
             return first | {Thing("view", last, at.node)}
         made = Thing("made", name, at.node)
-        computes = name.startswith(("torch.", "numpy.", "math.")) and last.islower() and ".utils." not in name
-        if computes:
+        computes = (
+            name.startswith(("torch.", "numpy.", "math.", "os.", "time.")) and last.islower() and ".utils." not in name
+        )
+        if computes or name == "open":
             self._call_back(at, given)
         else:
             self.construct(at, made, given)
@@ -64,7 +66,7 @@ class LibraryCalls:
                 self.heap.put_item(made, str(index), layers - listed)
                 self.heap.put_item(made, ANY, self._leaves(listed))
             self.heap.put_item(made, ANY, given.rest)
-        else:
+        elif not library.is_layer(made.name) or library.last_part(made.name) in library.WRAPS_LAYERS:
             self.heap.put(made, GIVEN, given.all - {NONE})
         self._call_back(at, given)
 

@@ -81,7 +81,9 @@ def _uses_every_parameter(evidence: Evidence, models: list[Model]) -> bool:
     called = during(program, [], [each for each in methods if each.name.value != "__init__"]).functions
     if any(program.solved.functions[each].find(kind, each) for each in called for kind in BRANCHES):
         return False
-    if any(_returns_several(program, each) for model in models for each in things_of(evidence, model)):
+    returns_the_loss = _frameworks.named(evidence, *_frameworks.LOOP_OWNERS)
+    outermost = (each for model in models for each in things_of(evidence, model))
+    if not returns_the_loss and any(_returns_several(program, each) for each in outermost):
         return False  # a later loss may leave one of them out
     foreign = layers - {each.name.value for _, each in classes}
     imports_models = any(

@@ -109,6 +109,7 @@ def test_a_change_after_the_loader_is_built_is_found(tmp_path, code):
         "batch[0] = 0; batch.mul_(2)",
         "held_out = DataLoader(build())",
         "args.best = epoch",
+        "torch.nn.init.zeros_(torch.nn.Linear(data.rows.width, 2).weight)",
         "for p in model.parameters(): p.data = p.data / 2",
         "loader.sampler.set_epoch(epoch)",
         "def unused(): data.resample()",
