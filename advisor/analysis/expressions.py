@@ -39,7 +39,11 @@ class Expressions(ABC):
         at, effects = Place(source, node), self.effects
         if isinstance(node, cst.Name):
             held = self.variable(source, node.value, self.scopes[source].reaching(node), node)
-            return _narrowed(self.heap.classes, source, node, held)
+            for branch in (
+                (each for each in source.ancestors(node) if isinstance(each, cst.If)) if len(held) > 1 else ()
+            ):
+                held = _narrowed(self.heap.classes, source, node, branch, held)
+            return held
         if isinstance(node, cst.Attribute):
             owners = self.value(source, node.value)
             found = effects.read(at, owners, node.attr.value) | self._of_modules(source, owners, node.attr.value)
@@ -193,17 +197,16 @@ def index_key(node: cst.Subscript) -> str:
     return (literal_key(first.value) if isinstance(first, cst.Index) else None) or ANY
 
 
-def _narrowed(classes: Classes, source: Source, name: cst.Name, things: Things) -> Things:
+def _narrowed(classes: Classes, source: Source, name: cst.Name, branch: cst.If, things: Things) -> Things:
     """Under `if isinstance(layer, nn.Linear):`, it is none of torch's other layers, and no plain `Module`."""
-    branch = source.enclosing(name, cst.If) if len(things) > 1 else None
-    test = branch.test if branch and branch.body in source.ancestors(name) else None
+    test = branch.test if branch.body in source.ancestors(name) else None
     if not (isinstance(test, cst.Call) and source.qualified(test.func) == "isinstance" and len(test.args) == 2):
         return things
     tested, kinds = (arg.value for arg in test.args)
     listed = [each.value for each in kinds.elements] if isinstance(kinds, cst.Tuple) else [kinds]
     names = {source.qualified(each) or "" for each in listed}
     are_leaves = all(each.count(".") == 2 and each.startswith("torch.nn.") for each in names)
-    is_rebound = branch and any(map(source.is_written, source.mentions(name.value, branch.body)))
+    is_rebound = any(map(source.is_written, source.mentions(name.value, branch.body)))
     if not tested.deep_equals(cst.Name(name.value)) or not are_leaves or "torch.nn.Module" in names or is_rebound:
         return things
     others = {each for each in things if each.kind == "made" and is_layer(each.name) and each.name not in names}

@@ -13,6 +13,8 @@ from advisor.patching.source import argument, literal_key
 FUNCTIONS = ("function", "method", "partial")
 UNDERSTOOD = ("torch", "torchvision", "numpy", "argparse", "math", "random", "PIL", "os", "time")
 """Packages whose functions return no object of the project's that they were not given."""
+KEEP_NOTHING = ("torch.", "numpy.", "math.", "os.", "time.")
+"""Their functions, unlike their classes, hold on to no argument."""
 
 
 class LibraryCalls:
@@ -47,9 +49,7 @@ class LibraryCalls:
         if last in library.VIEWS:
             return first | {Thing("view", last, at.node)}
         made = Thing("made", name, at.node)
-        computes = (
-            name.startswith(("torch.", "numpy.", "math.", "os.", "time.")) and last.islower() and ".utils." not in name
-        )
+        computes = name.startswith(KEEP_NOTHING) and last.islower() and ".utils." not in name
         if computes or name == "open":
             self._call_back(at, given)
         else:
