@@ -68,14 +68,14 @@ def run_verify(
         prober = Prober(launcher, before, progress)
         glance = prober.glance()
         before, after = prober.job, replace(prober.job, files=after.files)
-        seconds = budget * (GATE_SHARE if request.timing else 1)
-        launcher.deadline = max(started + seconds, time.monotonic() + seconds / 2)
+        end, seconds = time.monotonic() + budget, budget * (GATE_SHARE if request.timing else 1)
+        launcher.deadline = time.monotonic() + seconds
         progress("Running both versions in lock step")
         result, settings = _gate(prober, after, glance, Claim(effects, changed, _required(changed)))
         measurement, notes = None, list(prober.notes)
         if request.timing and result.checks[0].passed:
             launcher.share_cores(False)
-            measurement = _time(launcher, [before, after], max(started + budget - time.monotonic(), budget / 4), notes)
+            measurement = _time(launcher, [before, after], max(end - time.monotonic(), budget / 4), notes)
         machine = environment.describe(settings, launcher.tiers[0])
     report = Report(
         kind="verify",

@@ -239,6 +239,14 @@ def test_a_right_patch_is_not_blamed_for_the_steps_that_were_skipped(lab, name):
 
 
 UNSURE = {
+    "a constant that shows no effect": (job(in_step="nn.utils.clip_grad_norm_(model.parameters(), 1e4)"), "1e4", "1e3"),
+    "a choice that always fell one way": (
+        job(
+            at_end="best = 1e9\nfor scale in (4.0, 3.0, 2.0):\n    if scale * total < best:\n        best = scale * total\nprint(best)"
+        ),
+        "if scale * total < best:",
+        "if True:",
+    ),
     "a counter that lags by a step": late("data.seen == 4000", "data.seen = 0", after_step="data.seen = step"),
     "a line that never runs": (job(at_end="if '--export' in sys.argv:\n    torch.save(model, 'a.pt')"), "a.pt", "b.pt"),
     "a removed line that never runs": (

@@ -108,14 +108,16 @@ class FinishedLoop(Record):
 
 
 class Undecided(Record):
-    """A comparison with a fixed bound that always came out the same way."""
+    """A comparison that always came out the same way."""
 
     file: str
     line: int
     code: str
     test: str
-    bound: float
+    bound: float | None
     varies: bool
+    is_measured: bool
+    """It compares a value such as a loss, and not a count."""
 
 
 class LoaderPass(Record):

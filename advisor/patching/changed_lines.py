@@ -1,4 +1,4 @@
-"""Which lines of code differ between two versions of a project."""
+"""Which lines differ between two versions of a project."""
 
 import difflib
 import warnings
@@ -8,31 +8,31 @@ from pathlib import Path
 from types import CodeType
 
 from advisor.patching.notebooks import as_script, is_notebook
-from advisor.patching.project import is_python
+from advisor.patching.project import LARGEST_CONFIG_BYTES, is_python
 
 Files = Mapping[str, bytes | None]
 
 
 @dataclass(frozen=True)
-class CodeLine:
+class ChangedLine:
     file: str
     line: int
     text: bytes
-    function_is_gone: bool = False
-    """For a removed line: its `def` was removed with it."""
+    is_code: bool
+    """Whether it could run. A line that was removed together with its `def` does not count."""
 
 
 @dataclass(frozen=True)
 class ChangedLines:
-    added: list[CodeLine] = field(default_factory=list)
+    added: list[ChangedLine] = field(default_factory=list)
     """By their numbers in the second version, and `removed` by those in the first."""
-    removed: list[CodeLine] = field(default_factory=list)
+    removed: list[ChangedLine] = field(default_factory=list)
     other_files: list[str] = field(default_factory=list)
     """Changed files that hold no Python."""
 
     def by_file(self) -> dict[str, list[int]]:
         files: dict[str, list[int]] = {}
-        for each in self.added:
+        for each in (each for each in self.added if each.is_code):
             files.setdefault(each.file, []).append(each.line)
         return files
 
@@ -48,28 +48,40 @@ def changed_lines(root: Path, before: Files, after: Files) -> ChangedLines:
     changed = ChangedLines()
     for file in sorted({*before, *after}):
         old, new = (content_of(root, version, file) for version in (before, after))
-        if not is_python(file):
-            changed.other_files.extend([file] * (old != new))
+        changed.other_files.extend([file] * (old != new and not is_python(file)))
+        if not is_python(file) and max(len(old), len(new)) > LARGEST_CONFIG_BYTES:
             continue
         old_lines, new_lines = (_script(file, content).splitlines() for content in (old, new))
         same = difflib.SequenceMatcher(None, old_lines, new_lines, autojunk=False).get_matching_blocks()
         kept = {block.a + offset + 1 for block in same for offset in range(block.size)}
         taken_over = {block.b + offset + 1 for block in same for offset in range(block.size)}
-        for line, start in code_lines(file, old).items():
-            if line not in kept:
-                changed.removed.append(CodeLine(file, line, old_lines[line - 1], start not in kept or not new))
-        changed.added.extend(CodeLine(file, n, new_lines[n - 1]) for n in code_lines(file, new) if n not in taken_over)
+        was, now = (code_lines(file, content) if is_python(file) else {} for content in (old, new))
+        changed.removed.extend(
+            ChangedLine(file, number, text, number in was and was[number] in {0, *kept} and bool(new))
+            for number, text in enumerate(old_lines, 1)
+            if number not in kept
+        )
+        changed.added.extend(
+            ChangedLine(file, number, text, number in now)
+            for number, text in enumerate(new_lines, 1)
+            if number not in taken_over
+        )
     return changed
 
 
 def code_lines(file: str, content: bytes) -> dict[int, int]:
-    """Each line that does something, with the first line of its function. None, if the file does not compile."""
+    """Each line that does something, with the first line of its function or 0. Empty if the file does not compile."""
     try:
         with warnings.catch_warnings(action="ignore"):
             module = compile(_script(file, content), file, "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
         return {}
-    starts = ((line, code.co_firstlineno) for code in _within(module) for _, _, line in code.co_lines() if line)
+    starts = (
+        (line, code.co_firstlineno * (code is not module))
+        for code in _within(module)
+        for _, _, line in code.co_lines()
+        if line
+    )
     return dict(sorted(starts)) if content.strip() else {}
 
 

@@ -27,7 +27,7 @@ from ..work import Event, Work, tensors_in
 
 MOST_CALLS = 2000
 """Between two updates."""
-GRACE_SECONDS = 4
+GRACE_SECONDS = 3
 """After the time limit, for the step under way."""
 
 

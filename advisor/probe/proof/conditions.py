@@ -148,7 +148,7 @@ def _value(node: ast.expr, frame: FrameType) -> Any:
 
 
 def _number(value: Any) -> Any:
-    if is_tensor(value) and value.device.type == "cpu" and not value.is_floating_point():
+    if is_tensor(value):
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError

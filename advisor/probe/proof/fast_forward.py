@@ -59,9 +59,9 @@ class FastForward(Observer):
         return [(course.loop.done, course.loop.length()) for course in self.courses]
 
     def _note(self, condition: Condition, left: float, right: Any) -> None:
-        if not self._is_skipping and (courses := self.courses):
+        if not self._is_skipping:
             for key in self.forecast.note(condition, left, right):
-                for course in courses:
+                for course in self.courses:
                     course.trends.in_this_step.setdefault(key, Reading(course.loop.done - 1, left, right))
 
     def enter(self, current: Pass) -> None:
@@ -200,6 +200,7 @@ class FastForward(Observer):
             self._note_unreached("length", f"{where} was left before its end, and its length is not known")
         course.steps += int(decision["steps"])
         course.has_leapt = True
+        self.forecast.has_skipped |= course.kind == "training"
         course.snapshot = self.carried.snapshot(COUNTERS.get(course.loop.key, []))
         self.session.loops.cut.append(course.loop.key)
         record = {"update": self.totals.updates, "kind": course.kind, "steps": decision["steps"], "loop": where}

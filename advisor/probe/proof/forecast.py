@@ -37,6 +37,7 @@ class History:
     latest: tuple[float, Any]
     varies: bool = False
     has_flipped: bool = False
+    follows_a_skip: bool = False
     stage: int = 0
     """How many other conditions had flipped when it last came round."""
     last_turn: float | None = None
@@ -63,6 +64,7 @@ class Forecast:
         self._slopes: dict[tuple[str, Key], tuple[float, int]] = {}
         self._erratic: set[tuple[str, Key]] = set()
         self._stage = 0
+        self.has_skipped = False
 
     def note(self, condition: Condition, left: float, right: Any) -> list[Key]:
         keys: list[Key] = [(condition, None)]
@@ -75,7 +77,7 @@ class Forecast:
                 self._stage += not (condition.recurs or history.has_flipped)
                 history.has_flipped, history.stage = True, self._stage
             history.varies |= (left, right) != history.first
-            history.latest = left, right
+            history.latest, history.follows_a_skip = (left, right), self.has_skipped
         return keys
 
     def end_step(self, trends: Trends, cycle: int, length: int | None) -> None:
@@ -148,15 +150,19 @@ class Forecast:
         ]
 
     def undecided(self) -> list[dict[str, Any]]:
-        """Comparisons with a fixed bound that never came out the other way."""
+        """Comparisons that were made after a skip, and always came out the same way."""
         return [
-            {"file": each.file, "line": each.line, "test": each.operator, "bound": bound[0], "varies": history.varies}
-            | {"code": each.code}
+            {"file": each.file, "line": each.line, "code": each.code, "test": each.operator, "varies": history.varies}
+            | {"bound": _bound(history), "is_measured": type(history.latest[0]) is float}
             for (each, variant), history in self.histories.items()
-            if variant is None and not history.has_flipped and each.operator in OUTCOMES
-            if (bound := [b for a, b in zip(history.first[::-1], history.latest[::-1], strict=True) if a == b])
-            if math.isfinite(bound[0])
+            if variant is None and history.follows_a_skip and not history.has_flipped and each.operator in OUTCOMES
         ]
+
+
+def _bound(history: History) -> float | None:
+    """The side that stayed as it was."""
+    sides = zip(history.first[::-1], history.latest[::-1], strict=True)
+    return next((latest for first, latest in sides if first == latest and math.isfinite(latest)), None)
 
 
 def _gap(key: Key, reading: Reading) -> float:

@@ -184,7 +184,7 @@ def _result(comparison: Comparison, patched: Job, claim: Claim, faults: list[Fau
         "Checkpoints": claim.keeps_model_keys and "The models have the same keys, shapes and types.",
         "Samples": old.passes and "Loaders give as many samples, as shuffled, and with fresh draws as before.",
         "Loss": "It stays finite where the original's does.",
-        "Changed lines": claim.required.added and f"All {len(claim.required.added)} new lines ran.",
+        "Changed lines": claim.required.by_file() and "Every changed line ran.",
         WHOLE_JOB: "Every step was run."
         if coverage.is_whole
         else "It went where the job's conditions flip, and to its end.",
@@ -222,7 +222,9 @@ def _shortfalls(comparison: Comparison, claim: Claim, added: list[Site], removed
             Fault("Changed lines", f"These removed lines never ran in the original: {_some(removed)}.", False)
         )
     reasons = [
-        reason for a, b in zip(comparison.old, comparison.new, strict=False) for reason in reach.shortfalls(a, b)
+        reason
+        for a, b in zip(comparison.old, comparison.new, strict=False)
+        for reason in reach.shortfalls(a, b, claim.required, bool(claim.took_effect))
     ]
     if reasons and not (new.outlasted and comparison.excesses):
         faults.append(

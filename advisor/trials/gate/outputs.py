@@ -107,11 +107,15 @@ def _says_more(old: list[Said], new: list[Said]) -> bool:
     return len(old) == len(new) and all(map(holds_all, old, new))
 
 
+def as_number(figure: str) -> float:
+    return float(figure.replace(",", ""))
+
+
 def _figures_apart(first: str, second: str) -> float:
     """Beyond one unit in the last digit shown, which the least rounding can flip."""
     if first == second:
         return 0.0
-    a, b = (float(text.replace(",", "")) for text in (first, second))
+    a, b = as_number(first), as_number(second)
     slack = 1e-7 * (max(abs(a), abs(b)) > 1e-4)
     for digits, _, exponent in (text.lower().partition("e") for text in [max(first, second, key=len)]):
         if "." in digits and len(digits.replace(".", "").lstrip("-0")) > 1:

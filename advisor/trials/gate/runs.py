@@ -16,7 +16,7 @@ from advisor.model.recording import Settings
 from advisor.trials.timing import CROWDED
 
 WITHOUT_A_DEADLINE_SECONDS = 600
-ENDING_SECONDS = 6
+ENDING_SECONDS = 5
 """For a run that meets its limit to finish its step, and for its recording to be read."""
 
 Ranks = list[GateRun]
