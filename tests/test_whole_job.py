@@ -144,6 +144,29 @@ WRONG = {
         ),
         None,
     ),
+    "a stage in the middle": (late("(0, 1, 0)[epoch // 100]"), (101, 1)),
+    "milestones in a call": (late("bisect.bisect([70, 80], epoch) == 1", "import bisect"), (71, 1)),
+    "the end of an iterator": (
+        (
+            job(
+                setup="weight, rounds = 0.1, iter(range(9000))",
+                in_step=f"if next(rounds, None) is None:\n    {PENALTY}",
+            ),
+            *WEIGHT,
+        ),
+        None,
+    ),
+    "a scheduler that waits for a plateau": (
+        (
+            job(
+                setup="plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)",
+                after_epoch="plateau.step(total)",
+            ),
+            "plateau.step(total)",
+            "pass",
+        ),
+        None,
+    ),
     "fewer epochs": ((job(), "range(300)", "range(30)"), None),
     "one epoch more": ((job(), "range(300)", "range(301)"), None),
     "a dropped last batch": ((job(), "shuffle=True", "shuffle=True, drop_last=True"), None),
@@ -207,6 +230,20 @@ RIGHT = {
         "table = []\nfor n in range(50):\n    table.append(n * n)",
         "table = [n * n for n in range(50)]",
     ),
+    "counts kept in another store": (
+        job(
+            in_epoch="counts = np.zeros(2)",
+            after_step="for value in y:\n    counts[int(value > 0)] += 1",
+            after_epoch="print(counts)",
+        ),
+        "for value in y:\n                counts[int(value > 0)] += 1",
+        "np.add.at(counts, (y > 0).long().flatten().numpy(), 1)",
+    ),
+    "a decay in closed form": (
+        job(setup="state = {'scale': 1.0}", in_step="state['scale'] *= 0.99999\nloss = loss * state['scale']"),
+        "state['scale'] *= 0.99999",
+        "state['scale'] = 0.99999**step",
+    ),
     "other names": (job(), "main", "train", "epoch in", "round_ in", "{epoch}", "{round_}"),
     "a condition of its own": (
         job(),
@@ -239,6 +276,12 @@ def test_a_right_patch_is_not_blamed_for_the_steps_that_were_skipped(lab, name):
 
 
 UNSURE = {
+    "clipping that was idle": (
+        job(after_step="nn.utils.clip_grad_norm_(model.parameters(), 1e4)"),
+        "(model.parameters(), 1e4",
+        "(model[0].parameters(), 1e4",
+    ),
+    "a guard that was idle": (job(in_step="loss = loss.nan_to_num()"), "loss = loss.nan_to_num()", "pass"),
     "a constant that shows no effect": (job(in_step="nn.utils.clip_grad_norm_(model.parameters(), 1e4)"), "1e4", "1e3"),
     "a choice that always fell one way": (
         job(

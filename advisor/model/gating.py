@@ -47,7 +47,8 @@ class Update(Record):
     is_finite: bool
     calls: list[Call]
     parameters: dict[int, Moved]
-    random_state: int
+    clipping: list[float]
+    """The limit and the norm of each clipping of gradients."""
     drew: bool
     """With fixed draws: whether the step drew random numbers all the same."""
     changed_lines: list[Line]
@@ -68,7 +69,7 @@ class SavedTensor(Record):
 
 
 class SavedFile(Record):
-    """As the job left it. Only a file that could not be read has a digest."""
+    """As the job left it. Only a file that was not read has a size, and a digest if its format is unknown."""
 
     name: str
     time: float
@@ -85,6 +86,8 @@ class Skip(Record):
     steps: float
     rates: float
     """The sum of the learning rates that schedulers went through."""
+    moved: list[str]
+    """The names of what the skipped steps would have changed."""
     stores: int
     """How many caches and the like the skipped steps would have filled."""
     random_state: int
@@ -118,6 +121,9 @@ class Undecided(Record):
     varies: bool
     is_measured: bool
     """It compares a value such as a loss, and not a count."""
+    guarded: list[int]
+    """The lines of the branch that it decides on."""
+    is_unexplored: bool
 
 
 class LoaderPass(Record):

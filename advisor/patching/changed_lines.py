@@ -21,6 +21,11 @@ class ChangedLine:
     is_code: bool
     """Whether it could run. A line that was removed together with its `def` does not count."""
 
+    @property
+    def code(self) -> str:
+        """Without its indent and its comment."""
+        return " ".join(f" {self.text.decode(errors='replace')}".partition(" #")[0].split())
+
 
 @dataclass(frozen=True)
 class ChangedLines:

@@ -11,11 +11,11 @@ from typing import Any
 
 from ..facts import Facts
 from ..graphs import Graphs
-from ..imports import when_imported
+from ..imports import when_imported, wrap
 from ..loops import Observer, Pass
 from ..proof.census import Census
 from ..proof.coverage import Coverage
-from ..proof.draws import FixedDraws, random_state
+from ..proof.draws import FixedDraws
 from ..proof.fast_forward import FastForward
 from ..proof.leftovers import files_written
 from ..proof.lockstep import LockStep
@@ -52,6 +52,8 @@ class Gate(Observer):
         self.updates: list[dict[str, Any]] = []
         self.calls: list[dict[str, Any]] = []
         self.losses: list[float] = []
+        self.clipping: list[float] = []
+        when_imported("torch", self._watch_clipping)
         self.state: dict[str, Any] = {}
         self.files: list[dict[str, Any]] = []
         self.opened: set[str] = set()
@@ -76,6 +78,14 @@ class Gate(Observer):
 
     def _fix_draws(self, torch: Any) -> None:
         self.draws = FixedDraws(torch) if self.settings["fixes_draws"] and not self.session.is_parent else None
+
+    def _watch_clipping(self, torch: Any) -> None:
+        @wrap(torch.nn.utils, "clip_grad_norm_")
+        def _(clip: Any, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+            norm = clip(parameters, max_norm, *args, **kwargs)
+            if not torch.compiler.is_compiling():
+                self.clipping += [value if math.isfinite(value) else -1 for value in (float(max_norm), float(norm))]
+            return norm
 
     def _choose_eager(self) -> None:
         """Compiled lines cannot be seen to run, so the first step runs them as they are written."""
@@ -166,12 +176,12 @@ class Gate(Observer):
                 "is_finite": math.isfinite(loss or 0),
                 "calls": self.calls,
                 "parameters": parameters,
-                "random_state": random_state(),
+                "clipping": self.clipping,
                 "drew": bool(self.draws and self.draws.after_update()),
                 "changed_lines": self.coverage.latest(),
             }
         )
-        self.calls, self.losses = [], []
+        self.calls, self.losses, self.clipping = [], [], []
         if self.route.is_leader and not self.route.courses and self.route.itinerary.spent > self.settings["seconds"]:
             self.session.finish()  # a loop in installed code, in which nothing can be skipped
         self.route.totals = self.route.totals._replace(updates=len(self.updates))
@@ -188,6 +198,9 @@ class Gate(Observer):
         for optimizer in (optimizer for optimizer, fact in self.facts.optimizers if fact["steps"]):
             rates = sorted({float(group.get("lr") or 0) for group in optimizer.param_groups})
             found[f"{type(optimizer).__name__}.lr {len(rates)}"].append((math.hypot(*rates), rates))
+        for scheduler in self.census.plateaus():
+            numbers = [scheduler.factor, scheduler.patience, scheduler.cooldown, float(scheduler.last_epoch > 0)]
+            found["ReduceLROnPlateau.setting"].append((math.hypot(*numbers), numbers))
         self.state = dict(found)
 
     def close(self, ended: str) -> None:

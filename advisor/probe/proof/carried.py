@@ -1,17 +1,17 @@
 """What a script carries from step to step, and how to move it on over steps that are skipped.
 
-A skipped step is taken to do what the last one did: counters and sums grow by as much, lists get the same items, and
-schedulers step. Conditions then see their real counters, and a mean comes out alike however it is kept.
+A skipped step is taken to do what the last one did: counters and sums grow by as much, lists get the same items,
+iterators move on, and schedulers step. Conditions then see their real counters, and a mean comes out alike however
+it is kept.
 """
 
 import ast
 import contextlib
 import ctypes
-import itertools
 import sys
 import types
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,7 @@ from typing import Any
 
 from ..digests import digest
 from ..sites import Sites
+from .accumulators import accumulators, fetches
 from .census import Census
 from .sketches import is_tensor
 
@@ -36,7 +37,7 @@ class Place:
     mark: Any
     """What tells later whether it has changed: a copy of a number, a length, or a tensor's version."""
     kind: str
-    """`sum`, `product`, `list`, `count`, `scheduler`, or `other` for what cannot be moved on."""
+    """`sum`, `product`, `list`, `iterator`, `scheduler`, or `other` for what cannot be moved on."""
     assign: Callable[[Any], None]
 
 
@@ -48,20 +49,17 @@ Found = tuple[str, str, Any, Callable[[Any], None], int]
 
 
 class Carried:
-    def __init__(self, sites: Sites, census: Census) -> None:
-        self.sites, self.census = sites, census
+    def __init__(
+        self, sites: Sites, census: Census, fetched: Counter[str], take: Callable[[Any, str, int], None]
+    ) -> None:
+        self.sites, self.census, self.fetched, self.take = sites, census, fetched, take
         self._kinds: dict[str, str] = {}
         self._users: dict[str, bool] = {}
         self._loaded: tuple[int, list[str]] = 0, []
 
     def learn(self, file: str, tree: ast.AST) -> None:
-        """The names that the code adds to or multiplies. A streak, which another branch resets, is neither."""
-        self._kinds |= dict(_accumulated(tree))
-        for branch in (node for node in ast.walk(tree) if isinstance(node, ast.If) and node.orelse):
-            parts = [*branch.body, *branch.orelse]
-            reset = {_name(p.targets[0]) for p in parts if isinstance(p, ast.Assign) and _is_constant(p.value)}
-            raised = {_name(part.target) for part in parts if isinstance(part, ast.AugAssign)}
-            self._kinds |= dict.fromkeys(reset & raised, "")
+        self._kinds |= accumulators(tree)
+        self._kinds = dict.fromkeys(fetches(tree).values(), "iterator") | self._kinds
 
     def snapshot(self, library_counters: list[Any]) -> Snapshot:
         places: Snapshot = {}
@@ -69,7 +67,9 @@ class Carried:
         pending = deque(self._roots(library_counters))
         while pending and len(places) < MOST_PLACES:
             path, kind, value, assign, depth = pending.popleft()
-            if place := _place(value, kind, assign, id(value) in seen):
+            if kind == "iterator" and hasattr(value, "__next__") and id(value) not in seen:
+                places[path] = Place(value, self.fetched[name_at(path)], kind, assign)
+            elif place := _place(value, kind, assign, id(value) in seen):
                 places[path] = place
             if depth < DEEPEST and id(value) not in seen:
                 pending += _below(path, self._parts(value, kind), depth + 1)
@@ -77,6 +77,24 @@ class Carried:
         for scheduler in self.census.schedulers():
             places[f"scheduler {id(scheduler)}"] = Place(scheduler, scheduler.last_epoch, "scheduler", _keep)
         return places
+
+    def move_on(self, before: Snapshot, after: Snapshot, paths: set[str], steps: int) -> float:
+        """Returns the sum of the learning rates that the schedulers went through."""
+        rates = 0.0
+        for path in sorted(paths):
+            old, new = before[path], after[path]
+            if new.kind == "scheduler":
+                rates += _step(new.value, (new.mark - old.mark) * steps)
+            elif new.kind == "iterator":
+                self.take(new.value, name_at(path), (new.mark - old.mark) * steps)
+                self.fetched[name_at(path)] += (new.mark - old.mark) * steps
+            elif new.kind == "list" and old.value is new.value and new.mark[0] > old.mark[0]:
+                added = list(new.value)[old.mark[0] :]
+                new.value.extend(added * min(steps, MOST_ADDED_ITEMS // len(added)))
+            elif new.kind in ("sum", "product"):
+                with contextlib.suppress(ArithmeticError, RuntimeError, TypeError, ValueError):  # it has another form
+                    new.assign(_grown(old, new, steps))
+        return rates
 
     def stores(self, changing: list[Place]) -> int:
         """How many are caches and the like, which skipped steps leave unfilled. A checkpoint's tensors are not."""
@@ -137,27 +155,25 @@ def _below(path: str, parts: list[Part], depth: int) -> list[Found]:
     return [(f"{path}/{name}", kind, value, assign, depth) for name, kind, value, assign in parts]
 
 
-def changed(before: Snapshot, after: Snapshot) -> set[str]:
-    return {path for path, place in after.items() if path in before and _has_changed(before[path], place)}
+def changed(before: Snapshot, after: Snapshot) -> dict[str, bool]:
+    """For each place that changed, whether it is a number that fell."""
+    pairs = ((path, before[path], place) for path, place in after.items() if path in before)
+    return {path: _has_fallen(old, new) for path, old, new in pairs if _has_changed(old, new)}
 
 
-def move_on(before: Snapshot, after: Snapshot, paths: set[str], steps: int) -> float:
-    """Returns the sum of the learning rates that the schedulers went through."""
-    rates = 0.0
-    for path in sorted(paths):
-        old, new = before[path], after[path]
-        if new.kind == "scheduler":
-            rates += _step(new.value, (new.mark - old.mark) * steps)
-        elif new.kind == "count":
-            deque(itertools.islice(new.value, max(0, new.mark - old.mark) * steps), maxlen=0)
-        elif new.kind == "list" and old.value is new.value and new.mark[0] > old.mark[0]:
-            added = list(new.value)[old.mark[0] :]
-            new.value.extend(added * min(steps, MOST_ADDED_ITEMS // len(added)))
-        elif new.kind in ("sum", "product"):
-            with contextlib.suppress(ArithmeticError, RuntimeError, TypeError, ValueError):  # it has another form now
-                grown = new.value + (new.mark - old.mark) * steps
-                new.assign(grown if new.kind == "sum" else new.value * min(1.0, new.mark / old.mark) ** steps)
-    return rates
+def _has_fallen(old: Place, new: Place) -> bool:
+    is_number = new.kind in ("sum", "product") and getattr(new.mark, "shape", ()) == ()
+    return is_number and bool(new.mark < old.mark)
+
+
+def name_at(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _grown(old: Place, new: Place, steps: int) -> Any:
+    if new.kind == "sum":
+        return new.value + (new.mark - old.mark) * steps
+    return new.value * (new.mark / old.mark) ** steps if type(new.value) is float else new.value
 
 
 def _place(value: Any, kind: str, assign: Callable[[Any], None], is_alias: bool) -> Place | None:
@@ -180,8 +196,6 @@ def _place(value: Any, kind: str, assign: Callable[[Any], None], is_alias: bool)
         return Place(value, (len(value), value[-1] if value else None), "list", assign)
     if isinstance(value, dict | set):
         return Place(value, len(value), "other", assign)
-    if type(value) is itertools.count and (count := repr(value)[6:-1]).isdigit():
-        return Place(value, int(count), "count", assign)
     return None
 
 
@@ -197,7 +211,7 @@ def _has_changed(old: Place, new: Place) -> bool:
             return False
         differs = old.mark != new.mark
         return bool(differs.any() if hasattr(differs, "any") else differs)
-    return old.value is new.value and old.mark != new.mark
+    return bool((new.kind == "iterator" or old.value is new.value) and old.mark != new.mark)
 
 
 def _holds_more_than_numbers(place: Place) -> bool:
@@ -217,7 +231,7 @@ def _step(scheduler: Any, count: int) -> float:
     with warnings.catch_warnings(action="ignore"):
         for _ in range(count):
             scheduler.step()
-            total += float(scheduler.optimizer.param_groups[0]["lr"])
+            total += sum(float(group["lr"]) for group in scheduler.optimizer.param_groups)
     return total
 
 
@@ -229,27 +243,3 @@ def _set_local(frame: types.FrameType, name: str, value: Any) -> None:
 
 def _keep(_: Any) -> None:
     """For what is changed in place."""
-
-
-def _accumulated(tree: ast.AST) -> Iterator[tuple[str, str]]:
-    kinds = {ast.Add: "sum", ast.Sub: "sum", ast.Mult: "product", ast.Div: "product"}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.AugAssign) and type(node.op) in kinds:
-            yield _name(node.target), kinds[type(node.op)]
-        elif isinstance(node, ast.Assign) and isinstance(value := node.value, ast.BinOp) and type(value.op) in kinds:
-            sides = [value.left, value.right] if isinstance(value.op, ast.Add) else [value.left]
-            if ast.unparse(node.targets[0]) in map(ast.unparse, sides):
-                yield _name(node.targets[0]), kinds[type(value.op)]
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "add_":
-            yield _name(node.func.value), "sum"
-
-
-def _name(target: ast.expr) -> str:
-    if isinstance(target, ast.Subscript):
-        key = getattr(target.slice, "value", None)
-        return key if isinstance(key, str) else _name(target.value)
-    return str(getattr(target, "attr", None) or getattr(target, "id", ""))
-
-
-def _is_constant(node: ast.expr) -> bool:
-    return isinstance(node, ast.Constant)

@@ -45,7 +45,11 @@ class Census:
         """Those that count their own steps and are not stepped by another that does."""
         counting = [each for each in self._schedulers.values() if type(getattr(each, "last_epoch", None)) is int]
         parts = {id(part) for each in counting for part in getattr(each, "_schedulers", ())}
-        return [each for each in counting if id(each) not in parts and "Plateau" not in type(each).__name__]
+        return [each for each in counting if id(each) not in parts and not hasattr(each, "num_bad_epochs")]
+
+    def plateaus(self) -> list[Any]:
+        """The schedulers that follow a metric."""
+        return [each for each in self._schedulers.values() if hasattr(each, "num_bad_epochs")]
 
 
 def _count(kind: Any, instances: "weakref.WeakValueDictionary[int, Any]") -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from .accumulators import name_of
 from .sketches import is_tensor
 
 COMPARISONS: dict[type, str] = {
@@ -31,6 +32,16 @@ ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {each.__name__: each for each in (int, float, abs, min, max, round, range)}
+CALLS = {
+    "divmod": ("%", 0, 1),
+    "min": (">", 0, 1),
+    "max": (">", 0, 1),
+    "interp": ("in", 0, 1),
+    "digitize": ("in", 0, 1),
+    **dict.fromkeys(("bisect", "bisect_left", "bisect_right", "searchsorted"), ("in", 1, 0)),
+}
+"""Functions that compare: how, and which of their arguments."""
+LISTS = (list, tuple, set, frozenset, range, Mapping)
 MOST_MEMBERS = 1000
 MOST_READINGS = 16
 """Of one condition in one step. More come only from inner loops."""
@@ -48,7 +59,12 @@ class Condition:
     """Whether it depends on a remainder, and so comes round again."""
     guarded: tuple[int, ...] = ()
     """The lines of the branch that it decides on."""
+    counts_stages: bool = False
+    """For a quotient, each turn of which may be another stage of the job."""
+    is_soft: bool = False
+    """For `min` and `max`, where a schedule bends. Such a step is visited only if there is time."""
     readings: int = 0
+    readings_were_numbers: bool = False
 
     def read(self, frame: FrameType) -> tuple[float, Any] | None:
         """Its two sides, if they are plain numbers. For `in`, the right one is the sorted members."""
@@ -57,11 +73,12 @@ class Condition:
             return None
         try:
             left, right = _number(_value(self.left, frame)), _value(self.right, frame)
+            is_listed = isinstance(right, LISTS) or hasattr(right, "_content") or type(right).__name__ == "ndarray"
+            if is_listed and not self.readings_were_numbers and self.operator != "%":  # as in `epoch >= milestones`
+                self.operator = "in"
             if self.operator != "in":
+                self.readings_were_numbers = True
                 return left, _number(right)
-            is_listed = isinstance(right, list | tuple | set | frozenset | range | Mapping) or hasattr(
-                right, "_content"
-            )
             return (left, sorted(map(_number, right))) if is_listed and 0 < len(right) <= MOST_MEMBERS else None
         except Exception:  # it is about something else, or its line would not have come to it
             return None
@@ -82,7 +99,10 @@ def conditions_by_line(file: str, tree: ast.AST) -> dict[int, list[Condition]]:
     for node in ast.walk(tree):
         for symbol, left, right in _sides(node):
             recurs = symbol == "%" or any(isinstance(part, ast.Mod) for part in ast.walk(left))
-            found[left.lineno].append(Condition(file, left.lineno, symbol, left, right, recurs, guarded.get(node, ())))
+            forms = isinstance(getattr(node, "op", None), ast.FloorDiv), isinstance(node, ast.Call) and symbol == ">"
+            found[left.lineno].append(
+                Condition(file, left.lineno, symbol, left, right, recurs, guarded.get(node, ()), *forms)
+            )
     return dict(found)
 
 
@@ -99,8 +119,9 @@ def _sides(node: ast.AST) -> Iterator[tuple[str, ast.expr, ast.expr]]:
                 yield COMPARISONS[type(op)], left, right
     elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod | ast.FloorDiv):
         yield "%", node.left, node.right
-    elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "divmod" and len(node.args) == 2:
-        yield "%", node.args[0], node.args[1]
+    elif isinstance(node, ast.Call) and name_of(node.func) in CALLS and len(node.args) >= 2:
+        symbol, first, second = CALLS[name_of(node.func)]
+        yield symbol, node.args[first], node.args[second]
     elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in ("get", "pop"):
         yield from (("in", key, node.func.value) for key in node.args[:1] if not isinstance(key, ast.Constant))
     elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Name) and isinstance(node.ctx, ast.Load):

@@ -10,6 +10,8 @@ from ..work import tensors_in
 from .carried import Snapshot
 from .forecast import Trends
 
+MOST_SEEDS = 16
+
 
 class Totals(NamedTuple):
     """The work done so far."""
@@ -73,4 +75,6 @@ class Course:
         items = self.loop.sources[0]
         is_listed = isinstance(items, list | tuple | dict) or type(items).__name__.startswith(("dict_", "Module"))
         first = next(iter(items), 0) if is_listed else 0
-        return not isinstance(first, int) and not hasattr(first, "shape") and not any(True for _ in tensors_in(first))
+        if isinstance(first, int):
+            return is_listed and len(items) <= MOST_SEEDS
+        return not hasattr(first, "shape") and not any(True for _ in tensors_in(first))

@@ -4,7 +4,7 @@ import ast
 import os
 import sys
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from ..lines import Line, Lines
 from ..sites import Sites
 from ..work import Event, Listener
+from .accumulators import fetches
 from .conditions import Condition, conditions_by_line
 
 MOST_RECENT = 8
@@ -26,6 +27,9 @@ class Coverage(Lines):
         self.recent: dict[Line, None] = {}
         """The changed lines that ran, the latest last."""
         self.on_condition: Callable[[Condition, float, Any], None] = lambda *_: None
+        self.fetching: dict[Line, str] = {}
+        self.fetched: Counter[str] = Counter()
+        """How often the lines that call `next` have done so, by the iterator's name."""
         self._conditions: dict[Line, list[Condition]] = {}
         self._read: set[Condition] = set()
         self._awaited: dict[Any, set[Line]] = {}
@@ -35,6 +39,7 @@ class Coverage(Lines):
 
     def learn(self, file: str, tree: ast.AST) -> None:
         self._conditions |= {(file, line): found for line, found in conditions_by_line(file, tree).items()}
+        self.fetching |= {(file, line): name for line, name in fetches(tree).items()}
 
     def begin_step(self) -> None:
         """Code that ran too often to be traced may take another branch now."""
@@ -85,6 +90,8 @@ class Coverage(Lines):
                 os.write(self._log, os.fsencode(f"{line[1]} {line[0]}\n"))
             if line in self.changed:
                 self.recent[line] = self.recent.pop(line, None)
+            if line in self.fetching:
+                self.fetched[self.fetching[line]] += 1
             if line in self._conditions and self._owner == (os.getpid(), threading.get_ident()):
                 self._read_conditions(self._conditions[line], frame)
             if self._is_grinding(frame):

@@ -28,7 +28,7 @@ MOST_LOOPS = 2000
 class FastForward(Observer):
     def __init__(self, session: Session, tape: Tape, wishes: Wishes, census: Census, coverage: Coverage) -> None:
         self.session, self.settings, self.tape, self.wishes = session, session.settings, tape, wishes
-        self.coverage, self.carried = coverage, carried.Carried(session.sites, census)
+        self.coverage, self.carried = coverage, carried.Carried(session.sites, census, coverage.fetched, self._take)
         self.forecast, self.skipper = Forecast(coverage.is_unexplored), Skipper(session.beat)
         self.itinerary = Itinerary(
             self.settings["seconds"], self.settings["whole_seconds"], session.started + self.settings["limit_seconds"]
@@ -42,7 +42,7 @@ class FastForward(Observer):
         self.finished: list[dict[str, Any]] = []
         self.outlasted = False
         """Whether this follower came to an update after the leader's job had ended."""
-        self._changed_before: dict[str, set[str]] = {}
+        self._changed_before: dict[str, dict[str, bool]] = {}
         self._working: set[str] = set()
         self._slow_to_skip: set[str] = set()
         self._trainings = self._decisions = 0
@@ -78,7 +78,8 @@ class FastForward(Observer):
         self._end_step(course, kind)
         before, course.snapshot = course.snapshot, self.carried.snapshot(COUNTERS.get(current.key, []))
         moving = carried.changed(before or {}, course.snapshot)
-        steady = moving & self._changed_before.get(current.key, moving)  # a rare event must not be repeated
+        earlier = self._changed_before.get(current.key, moving)  # a rare event, or a reset, must not be repeated
+        steady = {path for path, _ in moving.items() & earlier.items()}
         if before is not None:
             self._changed_before[current.key] = moving
         stops = self.forecast.stops(course.trends, current.done, course.cycle)
@@ -86,14 +87,39 @@ class FastForward(Observer):
         try:
             decision = self._lead(course, stops, before is not None) if self.is_leader else self._follow(course, stops)
             if decision and decision["skips"]:
-                stores = self.carried.stores([course.snapshot[path] for path in moving])
-                rates = carried.move_on(before or {}, course.snapshot, steady, int(decision["steps"]))
-                self._make_up_for(course, decision, stops, {"stores": stores, "rates": rates})
+                self._note_skip(
+                    course, decision, stops, self._move_on(course, before or {}, set(moving), steady, decision)
+                )
         finally:
             self._is_skipping = False
         course.at_step, course.step_began_at, course.step_began = self.totals, current.done, time.perf_counter()
         self.coverage.begin_step()
         return not (decision and decision["ending"] == "cut")
+
+    def _move_on(
+        self, course: Course, before: carried.Snapshot, moving: set[str], steady: set[str], decision: Entry
+    ) -> dict[str, Any]:
+        now = course.snapshot or {}
+        if not self.settings["makes_up_steps"]:
+            counters = self.forecast.counter_names()
+            kept = {
+                path for path in steady if now[path].kind in ("scheduler", "iterator") or course.loop.key in COUNTERS
+            }
+            steady = kept | {p for p in steady if type(now[p].value) is int and carried.name_at(p) in counters}
+        return {
+            "moved": sorted({name for path in moving for name in path.split("/")[1:]}),
+            "stores": self.carried.stores([now[path] for path in moving]),
+            "rates": self.carried.move_on(before, now, steady, int(decision["steps"])),
+        }
+
+    def _take(self, iterator: Any, name: str, count: int) -> None:
+        """Batches that the script fetches by hand. The leader takes those that it has time for, and followers too."""
+        address = ("fetched", self.totals.updates, name)
+        given = None if self.is_leader else self.tape.find(address)
+        count, seconds = (given["steps"], math.inf) if given else (count, SHORTEST_DRAIN_SECONDS)
+        taken, _ = self.skipper.take(iterator, count, seconds)
+        if self.is_leader:
+            self.tape.write({"kind": "decision", "address": address, "skips": False, "steps": taken})
 
     def _end_step(self, course: Course, kind: str) -> None:
         if kind != course.kind:
@@ -187,7 +213,7 @@ class FastForward(Observer):
             return decision | {"steps": left / course.cycle}
         return decision
 
-    def _make_up_for(self, course: Course, decision: Entry, stops: list[Stop], moved: dict[str, Any]) -> None:
+    def _note_skip(self, course: Course, decision: Entry, stops: list[Stop], moved: dict[str, Any]) -> None:
         site = self.session.compiler.loops.get(course.loop.key)
         where = f"the loop at {site['file']}:{site['line']}" if site else "the trainer's loop"
         is_cut = decision["ending"] == "cut"

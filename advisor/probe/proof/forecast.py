@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -120,9 +121,14 @@ class Forecast:
         is_whole = type(_gap(key, reading)) is int
         if not slope or (trends.loop, key) in self._erratic:
             return
-        target, is_needed = _target(condition.operator, history.latest, slope, is_whole), not history.has_flipped
+        target, is_needed = (
+            _target(condition.operator, history.latest, slope, is_whole),
+            not (history.has_flipped or condition.is_soft),
+        )
         if condition.operator == "in":
             is_needed |= len(reading.right) <= MOST_BOUNDS
+        elif condition.counts_stages and history.has_flipped:
+            is_needed = history.latest[0] // history.latest[1] < MOST_BOUNDS
         elif history.has_flipped and condition.operator == "%":
             is_due = (history.last_turn or 0) > history.latest[0]
             target = target if history.stage < self._stage else history.last_turn if is_due else None
@@ -139,6 +145,11 @@ class Forecast:
             # Any two values lie on a line. A third tells a share of the job from a loss.
             yield Stop(reading.iteration + cycle, condition, is_needed)
 
+    def counter_names(self) -> set[str]:
+        """The names in conditions on whole numbers."""
+        whole = (key[0] for key, history in self.histories.items() if type(history.latest[0]) is int and history.varies)
+        return {name for each in whole for name in re.findall(r"\w+", each.code)}
+
     def jumped_over(self) -> list[Condition]:
         """Those whose counter, which goes up in ones, has passed the very value that they wait for."""
         counting = {key for (_, key), (slope, _) in self._slopes.items() if 0 < abs(slope) <= 1}
@@ -154,8 +165,10 @@ class Forecast:
         return [
             {"file": each.file, "line": each.line, "code": each.code, "test": each.operator, "varies": history.varies}
             | {"bound": _bound(history), "is_measured": type(history.latest[0]) is float}
+            | {"guarded": each.guarded, "is_unexplored": self.is_unexplored(each)}
             for (each, variant), history in self.histories.items()
             if variant is None and history.follows_a_skip and not history.has_flipped and each.operator in OUTCOMES
+            if not each.is_soft
         ]
 
 

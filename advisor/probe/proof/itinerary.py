@@ -15,7 +15,8 @@ SHORTEST_SKIP_SECONDS = 0.25
 """For evaluation, which is best compared whole."""
 UNKNOWN_LENGTH = 20
 FAR_AHEAD = 1000
-WAYPOINTS = 4
+MOST_WAYPOINTS = 32
+"""Evenly spread, for schedules that no condition gives away."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Itinerary:
         self.seconds, self.whole_seconds, self.deadline = seconds, whole_seconds, deadline
         self.started: float | None = None
         self._slowest_step = 0.0
+        self._waypoints = 0
 
     def begin(self) -> None:
         """Time counts from the first work, and not from the start of the set-up."""
@@ -60,7 +62,9 @@ class Itinerary:
             has_time = perf_counter() + (2.5 + len({*ahead})) * course.step_seconds < self.deadline
             ahead += [last, *[last - course.cycle] * (is_roomy or (has_time and not around))]
             if is_roomy and not around and course.kind == "training":
-                ahead += [part * length // WAYPOINTS for part in range(1, WAYPOINTS)]
+                affordable = (self.seconds - self.spent) / max(course.step_seconds, 1e-9)
+                self._waypoints = self._waypoints or int(min(MOST_WAYPOINTS, max(1, affordable / 3)))
+                ahead += [part * length // self._waypoints for part in range(1, self._waypoints)]
         if nearest := [
             iteration for iteration in ahead if done <= iteration < done + (math.inf if left is None else left)
         ]:

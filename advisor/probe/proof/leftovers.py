@@ -20,8 +20,9 @@ from .sketches import form_of, is_tensor, sketch
 
 NOT_RESULTS = re.compile(r"/(__pycache__|\.cache|\.config|\.triton|\.nv|wandb|mlruns|\.hydra)/|tfevents|\.(lock|pyc?)$")
 KEPT_OF_A_SERIES = 3
-"""From each end of a series of files whose names differ only in their numbers."""
-MOST_FILES, MOST_LINES, MOST_TENSORS = 200, 4000, 5000
+"""From each end of a series of files whose names differ only in their numbers, if it is long or they are large."""
+LONGEST_SERIES, LARGEST_IN_A_SERIES = 60, 5_000_000
+MOST_LINES, MOST_TENSORS = 4000, 5000
 LARGEST_TEXT_BYTES = 50_000_000
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff")
 
@@ -35,8 +36,9 @@ def files_written(spec: Spec, since: float) -> list[dict[str, Any]]:
     found: list[dict[str, Any]] = []
     for files in series.values():
         for index, (written, name, path) in enumerate(sorted(files, key=lambda file: _by_number(file[1]))):
-            is_read = min(index, len(files) - 1 - index) < KEPT_OF_A_SERIES and len(found) < MOST_FILES
-            found.append({"name": name, "time": written, **(_contents(path) if is_read else {})})
+            size, is_at_an_end = os.stat(path).st_size, min(index, len(files) - 1 - index) < KEPT_OF_A_SERIES
+            is_read = is_at_an_end or (len(files) <= LONGEST_SERIES and size < LARGEST_IN_A_SERIES)
+            found.append({"name": name, "time": written, **(_contents(path) if is_read else {"size": size})})
     return found
 
 
@@ -102,7 +104,11 @@ def _flatten(value: Any, path: str, lines: list[str], tensors: dict[str, Any], d
         lines += value
     elif is_tensor(value) or (type(value).__name__ == "ndarray" and value.dtype.kind in "biufc"):
         if len(tensors) < MOST_TENSORS:
-            tensor = value if is_tensor(value) else sys.modules["torch"].tensor(value.astype("float64"))
+            tensor = (
+                value
+                if is_tensor(value)
+                else sys.modules["torch"].tensor(value.astype("complex128" if value.dtype.kind == "c" else "float64"))
+            )
             tensors[path] = {"form": form_of(value), "sketch": sketch(tensor)}
     elif isinstance(value, str | numbers.Number | os.PathLike | type(None)):
         lines.append(f"{path} = {value}")

@@ -16,7 +16,7 @@ Sketch = tuple[float | None, list[float]]
 def sketch(tensor: Any, scale: float = 1) -> Sketch:
     flat = local(tensor).detach()
     flat = (flat.dequantize() if flat.is_quantized else flat.to_dense()).reshape(-1)
-    flat = flat.abs() if flat.is_complex() else flat
+    flat = sys.modules["torch"].view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
     flat = flat if flat.is_cuda else flat.cpu()  # MPS has no fp64
     norm, sums = _folded(flat)
     if not math.isfinite(norm):

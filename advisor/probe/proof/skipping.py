@@ -29,20 +29,22 @@ class Skipper:
 
     def skip(self, current: Pass, count: float, seconds: float = math.inf) -> tuple[int, bool]:
         """Going through `enumerate` and the like keeps their counts. Returns how many, and whether that was all."""
-        if isinstance(current.sources[0], itertools.repeat):  # a `while` loop, which has no items
-            current.done += int(count)
-            return int(count), False
+        is_while_loop = isinstance(current.sources[0], itertools.repeat)
+        taken, ran_out = (int(count), False) if is_while_loop else self.take(current.sources[1], count, seconds)
+        current.done += taken
+        return taken, ran_out
+
+    def take(self, iterator: Any, count: float, seconds: float) -> tuple[int, bool]:
         self._is_skipping, until, taken = True, perf_counter() + seconds, 0
         try:
             while taken < count and perf_counter() < until:
-                next(current.sources[1])
+                next(iterator)
                 taken += 1
                 self.beat()
         except StopIteration:
             return taken, True
         finally:
             self._is_skipping = False
-            current.done += taken
             self._restart_workers()
         return taken, False
 

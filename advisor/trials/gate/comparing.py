@@ -1,11 +1,12 @@
 """One comparison of two versions, with as many runs as it takes to be sure of it."""
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from advisor.launch.run import OutOfTime, RunFailed
 from advisor.model.gating import GateRun
 from advisor.model.job import Job
+from advisor.patching.changed_lines import ChangedLines
 from advisor.trials.gate import judging
 from advisor.trials.gate.deviations import Deviation, Kind
 from advisor.trials.gate.judging import OF_GRADIENTS, Excess, Noise, Tolerance
@@ -37,6 +38,7 @@ class Comparer:
     runs: GateRuns
     before: Job
     patched: Part
+    changed: ChangedLines
 
     def compare(self, tolerances: dict[Kind, Tolerance], fixes_draws: bool, is_final: bool) -> Comparison:
         """Unless it `is_final`, a gross difference is not looked into."""
@@ -47,7 +49,17 @@ class Comparer:
             if not has_time or not self._has_a_remedy(comparison, tolerances):
                 break
             self.runs.forget(lead)
+        if has_time and _may_be_made_up(comparison):
+            return self._without_made_up_steps(comparison, tolerances, fixes_draws)
         return comparison
+
+    def _without_made_up_steps(
+        self, first: Comparison, tolerances: dict[Kind, Tolerance], fixes_draws: bool
+    ) -> Comparison:
+        """Two ways to keep a figure may take a made-up step differently. So the real steps alone are compared."""
+        second = self._once(self.runs.lead(self.before, fixes_draws, makes_up_steps=False), tolerances, is_final=True)
+        agrees = not second.excesses and second.old[0].ended == second.new[0].ended == "completed"
+        return replace(first, excesses=[]) if agrees else first
 
     def repeats_itself(self) -> bool:
         """Whether two runs of the original have the same bits. On a GPU they often do not."""
@@ -80,7 +92,9 @@ class Comparer:
         comparison = Comparison([old], [new], judging.deviations(old, new))
         jitter = max(map(judging.unit_roundoff, (old, new) if tolerances is judging.PRECISION else (old,)))
         for sign in (1, -1, 0):
-            comparison.excesses = judging.excesses(comparison.found, tolerances, comparison.noise, old, new)
+            comparison.excesses = judging.excesses(
+                comparison.found, tolerances, comparison.noise, old, new, self.changed
+            )
             is_gross = any(each.deviation.kind == "loss" and each.deviation.size > 1e-2 for each in comparison.excesses)
             if not (sign and comparison.excesses) or (is_gross and not is_final):
                 break
@@ -119,6 +133,11 @@ class Comparer:
             runs.whole_evaluation = True
             return True
         return any(each.kind == "stop" for each in new.unreached) and not old.unreached
+
+
+def _may_be_made_up(comparison: Comparison) -> bool:
+    in_doubt = all(each.doubt and each.deviation.kind in judging.LEFT_BEHIND for each in comparison.excesses)
+    return bool(comparison.excesses and comparison.old[0].skips and in_doubt)
 
 
 def _may_be_a_flip(comparison: Comparison) -> bool:

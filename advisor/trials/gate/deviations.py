@@ -35,6 +35,10 @@ class Deviation:
     in_training: bool = False
     changed_lines: Sequence[Line] | None = None
 
+    @property
+    def is_of_form(self) -> bool:
+        return self.kind == "saved tensor" and self.size == math.inf
+
 
 def in_computing(old: GateRun, new: GateRun) -> Iterator[Deviation]:
     for index, (a, b) in enumerate(zip(old.updates, new.updates, strict=False)):

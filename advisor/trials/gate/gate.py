@@ -11,7 +11,7 @@ from advisor.model.job import Job
 from advisor.model.recording import Observed
 from advisor.model.report import Difference, GateCheck, GateResult, Sameness
 from advisor.patching.changed_lines import ChangedLines
-from advisor.trials.gate import invariants, judging, reach
+from advisor.trials.gate import doubts, invariants, judging, reach
 from advisor.trials.gate.comparing import Comparer, Comparison, PatchedFailed
 from advisor.trials.gate.deviations import Deviation
 from advisor.trials.gate.runs import GateRuns, Pace, Part
@@ -61,7 +61,7 @@ class Gate:
             if claimed == "training":
                 return self._check_that_it_runs(before, after, claim)
             patched = Part("patched", after, 0, claim.changed.by_file(), claim.changed.other_files)
-            return self._check(Comparer(self.runs, before, patched), claim)
+            return self._check(Comparer(self.runs, before, patched, claim.changed), claim)
         except PatchedFailed as error:
             failure = GateCheck(name="Runs", passed=False, detail=str(error).splitlines()[0])
             difference = Difference(what=failure.detail)
@@ -76,11 +76,11 @@ class Gate:
         self.runs.share = 1
         if comparison.old[0].error:
             raise OriginalCrashed(comparison.old[0])
-        faults = _broken(as_it_is)
+        faults = _broken(as_it_is, claim)
         effect: Effect = "exact" if comparison.is_exact else "rounding"
         if wider and comparison.excesses and not faults:
             comparison, effect = self._widen(comparer, as_it_is, claim.effects)
-            faults = _broken(comparison)
+            faults = _broken(comparison, claim)
         faults += _differences(comparison)
         if (
             not faults
@@ -113,7 +113,9 @@ class Gate:
         except RunFailed as error:
             raise PatchedFailed(str(error)) from error
         comparison = Comparison([new if old.error else old], [new])
-        result = _result(comparison, after, replace(claim, required=ChangedLines()), _broken(comparison), "training")
+        result = _result(
+            comparison, after, replace(claim, required=ChangedLines()), _broken(comparison, claim), "training"
+        )
         checks = [each for each in result.checks if each.name not in ("Same result", "Output", WHOLE_JOB)]
         passed = all(each.passed for each in checks)
         return result.model_copy(update={"checks": checks, "passed": passed, "verdict": None, "coverage": None})
@@ -137,10 +139,10 @@ def _with_chance_in_mind(comparison: Comparison) -> Comparison:
     return comparison
 
 
-def _broken(comparison: Comparison) -> list[Fault]:
+def _broken(comparison: Comparison, claim: Claim) -> list[Fault]:
     old, new = comparison.old[0], comparison.new[0]
     if new.error:
-        _, doubt = judging.first_doubt(old, new)
+        _, doubt = doubts.about_training(old, new, claim.changed)
         words = f"It crashed: {_last_line(new.error)}" + (f" That proves nothing, since {doubt}." if doubt else "")
         return [
             Fault(
@@ -221,15 +223,12 @@ def _shortfalls(comparison: Comparison, claim: Claim, added: list[Site], removed
         faults.append(
             Fault("Changed lines", f"These removed lines never ran in the original: {_some(removed)}.", False)
         )
-    reasons = [
-        reason
-        for a, b in zip(comparison.old, comparison.new, strict=False)
-        for reason in reach.shortfalls(a, b, claim.required, bool(claim.took_effect))
-    ]
+    pairs = zip(comparison.old, comparison.new, strict=False)
+    reasons = [reason for a, b in pairs for reason in reach.shortfalls(a, b)]
+    if not comparison.excesses:
+        reasons += doubts.about_agreement(old, new, claim.required, bool(claim.took_effect))
     if reasons and not (new.outlasted and comparison.excesses):
-        faults.append(
-            Fault(WHOLE_JOB, f"Part of the job was not reached: {'; '.join(list(dict.fromkeys(reasons))[:3])}.", False)
-        )
+        faults.append(Fault(WHOLE_JOB, f"The proof has a gap: {'; '.join(list(dict.fromkeys(reasons))[:3])}.", False))
     return faults
 
 

@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from statistics import median
 
 from advisor.model.gating import GateRun
+from advisor.patching.changed_lines import ChangedLines
+from advisor.trials.gate import doubts
 from advisor.trials.gate.deviations import Deviation, Kind, in_computing
 from advisor.trials.gate.outputs import in_outputs
 
@@ -45,7 +46,6 @@ CLEARLY = 2.5
 """A deviation is called a fault only at this many times what is allowed. Below that, nothing is proved."""
 VOLATILE = 1e-2
 """A figure that moves this much in a control is about time, chance or the machine."""
-MOST_OPTIMIZERS = 8
 OF_GRADIENTS = ("gradient", "gradient size")
 WITNESSES = ("inputs", "outputs", "loss")
 LEFT_BEHIND = ("printed", "saved text", "saved tensor", "saved bytes")
@@ -100,7 +100,12 @@ class Excess:
 
 
 def excesses(
-    found: Sequence[Deviation], tolerances: dict[Kind, Tolerance], noise: Noise, old: GateRun, new: GateRun
+    found: Sequence[Deviation],
+    tolerances: dict[Kind, Tolerance],
+    noise: Noise,
+    old: GateRun,
+    new: GateRun,
+    changed: ChangedLines,
 ) -> list[Excess]:
     beyond = [(each, allowed) for each in found if each.size > (allowed := _allowed(each, tolerances, noise))]
     if old.updates and not any(each.kind in OF_GRADIENTS and each.size > ROUNDING[each.kind].always for each in found):
@@ -109,11 +114,15 @@ def excesses(
         beyond = [pair for pair in beyond if pair[0].kind not in WITNESSES or pair[0].tensor not in reworked]
     if any(each.kind not in LEFT_BEHIND for each in found):  # its bytes then differ for no fault
         beyond = [pair for pair in beyond if pair[0].kind != "saved bytes"]
-    since, reason = first_doubt(old, new)
-    return [
-        Excess(each, reason if each.update >= since else _doubt(each, allowed, tolerances, noise))
-        for each, allowed in beyond
-    ]
+    in_training, in_figures = doubts.about_training(old, new, changed), doubts.about_figures(old, new, changed)
+
+    def doubt(each: Deviation, allowed: float) -> str | None:
+        of_skipping = [in_training, *[in_figures] * (each.kind in LEFT_BEHIND and not each.is_of_form)]
+        return next(
+            (why for since, why in of_skipping if each.update >= since), _doubt(each, allowed, tolerances, noise)
+        )
+
+    return [Excess(each, doubt(each, allowed)) for each, allowed in beyond]
 
 
 def _allowed(deviation: Deviation, tolerances: dict[Kind, Tolerance], noise: Noise) -> float:
@@ -134,34 +143,6 @@ def _doubt(deviation: Deviation, allowed: float, tolerances: dict[Kind, Toleranc
     if deviation.kind == "inputs":
         return "the samples may only be grouped in another way"
     return "the bytes may differ for no fault" if deviation.kind == "saved bytes" else None
-
-
-def first_doubt(old: GateRun, new: GateRun) -> tuple[float, str | None]:
-    """From which update on a deviation may be our own doing, and why."""
-    doubts = [(each.update, each.reason) for each in (*old.unreached, *new.unreached)]
-    for a, b in zip(old.skips, new.skips, strict=False):
-        if (a.stores, a.random_state) != (b.stores, b.random_state) or not a.is_plain:
-            doubts.append((a.update, f"skipping steps of {b.loop} may not have left the two versions alike"))
-    if not new.error:
-        doubts += _regrouped(old, new)
-    return min(doubts, default=(math.inf, None))
-
-
-def _regrouped(old: GateRun, new: GateRun) -> list[tuple[int, str]]:
-    """Where the same weights are trained in other portions, updates cannot be paired."""
-    before, after = ([[run.parameters[n].size for n in each.parameters] for each in run.updates] for run in (old, new))
-    index = next((i for i, (a, b) in enumerate(zip(before, after, strict=False)) if sorted(a) != sorted(b)), None)
-    if index is None:
-        return []
-    if sum(before[index]) == sum(after[index]):
-        return [(index, "the weights are split into tensors in another way, so they cannot be paired")]
-    for whole, parts in ((before, after), (after, before)):
-        if (
-            sum(whole[index]) in accumulate(map(sum, parts[index : index + MOST_OPTIMIZERS]))
-            and parts[index : index + 1] != parts[index + 1 : index + 2]
-        ):
-            return [(index, "optimizers were merged or split, so their updates cannot be paired")]
-    return []
 
 
 def unit_roundoff(run: GateRun) -> float:

@@ -18,10 +18,11 @@ NOT_A_RESULT = re.compile(
             r"\x1b\[[\d;]*\w|0x[\da-f]+|\S*/adv\w{8}/\S*|\.(?:py|ipynb)\W{1,3}(?:line )?\d+",
             r"\d{4}[-/]?\d\d[-/]?\d\d(?:[ T_-]\d\d[:-]?\d\d(?:[:-]?\d\d)?(?:[.,]\d+)?)|\d{4}[-/]\d\d[-/]\d\d",
             r"(?<![\w.])\d+:\d\d(?::\d\d)?(?:[.,]\d+)?(?![\d.])|[a-z]{3}\d\d_\d\d-\d\d-\d\d",
-            rf"{_AMOUNT}\s?(?:[mnuµ]?s|secs?|seconds?|min|mins|minutes?|[hm]|hours?|[kmg]i?b"
+            rf"{_AMOUNT}\s?(?:[mnuµ]?s|secs?|seconds?|mins|minutes?|(?:min|[hm])(?! [-\d]+\.)|hours?|[kmg]i?b"
             r"|\w*/s(?:ec)?|s/\w+)\b(?![_=:])",
             r"(?:(?<![a-z])(?:time|eta|took|secs?|seconds|ms|dt|fps|sps|mem|rss|pid|flos|mfu)(?![a-z])|elapsed|duration"
-            rf"|speed|throughput|runtime|walltime|timestamp|memory|latency|/s\b)\w*\W{{0,4}}(?:{_AMOUNT}(?: ?\( ?{_AMOUNT}\))?)",
+            r"|throughput|runtime|walltime|timestamp|memory(?!_loss)|latency|/s\b)"
+            rf"\w*\W{{0,4}}{_AMOUNT}(?: ?\( ?{_AMOUNT}\))?",
             r"\w*(?:workers?|pin_memory|prefetch|persistent|fused|foreach|bf16|fp16|tf32|mixed_precision|threads"
             r"|compile|benchmark|anomaly|batch_size|optim\b)\w*\W{1,4}[\w.-]+",
         ]
@@ -107,15 +108,11 @@ def _says_more(old: list[Said], new: list[Said]) -> bool:
     return len(old) == len(new) and all(map(holds_all, old, new))
 
 
-def as_number(figure: str) -> float:
-    return float(figure.replace(",", ""))
-
-
 def _figures_apart(first: str, second: str) -> float:
     """Beyond one unit in the last digit shown, which the least rounding can flip."""
     if first == second:
         return 0.0
-    a, b = as_number(first), as_number(second)
+    a, b = (float(text.replace(",", "")) for text in (first, second))
     slack = 1e-7 * (max(abs(a), abs(b)) > 1e-4)
     for digits, _, exponent in (text.lower().partition("e") for text in [max(first, second, key=len)]):
         if "." in digits and len(digits.replace(".", "").lstrip("-0")) > 1:
@@ -146,6 +143,8 @@ def _family(name: str) -> str:
 def _in_file(old: SavedFile, new: SavedFile, update: int) -> Iterator[Deviation]:
     if old.name != new.name:
         yield from compare_lines("saved text", "It writes", [Said(old.name, update)], [Said(new.name, update)])
+    if (old.size and not old.digest) or (new.size and not new.digest):  # one of a long series
+        return
     if old.digest != new.digest:
         yield Deviation(
             "saved bytes", update, math.inf, f"{old.name} has other bytes, in a format that cannot be read."
@@ -167,6 +166,6 @@ def _in_file(old: SavedFile, new: SavedFile, update: int) -> Iterator[Deviation]
 
 
 def _results(lines: list[str]) -> list[str]:
-    """Of saved options, only that they are there."""
-    options = [None if OPTIMIZER_STATE.search(line) else SETTINGS.match(line) for line in lines]
-    return [*(line for line, found in zip(lines, options, strict=True) if not found), *{m[1] for m in options if m}]
+    """A saved option has to be there. Its value may tune speed, unless it has a fraction."""
+    is_option = [bool(SETTINGS.match(line)) and not re.search(r" = -?\d*\.\d", line) for line in lines]
+    return [line.partition(" = ")[0] if option else line for line, option in zip(lines, is_option, strict=True)]

@@ -1,6 +1,5 @@
 """What a comparison covered of the job and of the patch, and what it could not reach."""
 
-import re
 from collections import Counter
 from itertools import groupby
 
@@ -9,10 +8,8 @@ from advisor.model.gating import GateRun
 from advisor.model.job import Job
 from advisor.model.report import Coverage, Lines
 from advisor.patching.changed_lines import ChangedLine, ChangedLines, code_lines, content_of
-from advisor.trials.gate.outputs import Said, as_number
 
 MOST_RANGES = 200
-TUNES_SPEED = re.compile(r"worker|thread|prefetch|batch|chunk|^\s*#", re.IGNORECASE)
 
 
 def lines_not_run(changed: ChangedLines, old: list[GateRun], new: list[GateRun]) -> tuple[list[Site], list[Site]]:
@@ -32,15 +29,15 @@ def _ran(line: ChangedLine, ranks: list[GateRun]) -> bool:
     return any(line.line in run.executed.get(line.file, ()) for run in ranks)
 
 
-def shortfalls(old: GateRun, new: GateRun, changed: ChangedLines, shows_its_effect: bool) -> list[str]:
+def shortfalls(old: GateRun, new: GateRun) -> list[str]:
     """Why runs that agree do not speak for the whole job."""
     reasons = [each.reason for each in (*old.unreached, *new.unreached)]
     if old.ended != "completed" or new.ended != "completed":
         reasons.append(f"time ran out after {len(new.updates)} updates, before the end of the script")
     reasons += [f"the recording is incomplete, by a fault of the probe: {each}" for each in (*old.faults, *new.faults)]
-    if any(skip.kind == "training" for skip in old.skips):
-        reasons += _undecided(old, new, changed) + ([] if shows_its_effect else _silent_numbers(changed))
-    if not (old.updates or _share_a_call(old, new) or old.files or any(each.has_begun for each in old.printed)):
+    if not (
+        reasons or old.updates or _share_a_call(old, new) or old.files or any(each.has_begun for each in old.printed)
+    ):
         reasons.append("the job makes no update, prints nothing and saves nothing that could be compared")
     return list(dict.fromkeys(reasons))
 
@@ -48,38 +45,6 @@ def shortfalls(old: GateRun, new: GateRun, changed: ChangedLines, shows_its_effe
 def _share_a_call(old: GateRun, new: GateRun) -> bool:
     before, after = (Counter((call.model, call.shapes) for call in run.last_calls) for run in (old, new))
     return bool(before) and before == after
-
-
-def _undecided(old: GateRun, new: GateRun, changed: ChangedLines) -> list[str]:
-    """A model that has had few updates may never take a branch that the real job takes, such as on a worse loss."""
-    bounds, codes = {(each.test, each.bound) for each in old.undecided}, {each.code for each in old.undecided}
-    rebound = [each for each in new.undecided if each.code in codes and (each.test, each.bound) not in bounds]
-    kept = codes & {each.code for each in new.undecided}
-    edited = [
-        each
-        for run, lines in ((old, changed.removed), (new, changed.added))
-        for each in run.undecided
-        if each.varies and each.is_measured and each.code not in kept
-        if any((each.file, each.line) == (line.file, line.line) for line in lines)
-    ]
-    return [
-        f"the change concerns the condition at {each.file}:{each.line}, which never came out the other way"
-        for each in (*rebound, *edited)
-    ]
-
-
-def _silent_numbers(changed: ChangedLines) -> list[str]:
-    """A constant that is changed to no effect, such as a patience or a limit, most likely acts in the skipped steps."""
-    old = [Said(each.text.decode(errors="replace"), 0) for each in changed.removed]
-    figures = {(each.form, *map(as_number, each.figures)) for each in old}
-    forms = {each.form for each in old}
-    new = ((line, Said(line.text.decode(errors="replace"), 0)) for line in changed.added)
-    return [
-        f"a number changes at {line.file}:{line.line}, and what it does showed in none of the steps that were run"
-        for line, said in new
-        if not TUNES_SPEED.search(said.text)
-        if said.form in forms and (said.form, *map(as_number, said.figures)) not in figures
-    ]
 
 
 def coverage_of(old: GateRun, new: list[GateRun], patched: Job) -> Coverage:
@@ -93,8 +58,8 @@ def coverage_of(old: GateRun, new: list[GateRun], patched: Job) -> Coverage:
         reached_end=old.ended == new[0].ended == "completed",
         is_endless=any(each.is_cut and each.kind == "training" and not each.steps for each in old.skips),
         printed_lines=len(old.printed),
-        files=[file.name for file in old.files if not file.digest],
-        unread_files=[file.name for file in old.files if file.digest],
+        files=[file.name for file in old.files if file.size is None],
+        unread_files=[file.name for file in old.files if file.size is not None],
         never_ran=_never_ran(new, patched)[:MOST_RANGES],
     )
 

@@ -58,6 +58,8 @@ class Lead:
 
     job: Job
     fixes_draws: bool
+    makes_up_steps: bool
+    """Whether sums and lists grow over skipped steps. The counters that conditions read always do."""
     wishes: str
     tape: str = field(default_factory=lambda: f"tape {next(_tapes)}")
     runs: list[tuple[Part, Ranks]] = field(default_factory=list)
@@ -99,12 +101,13 @@ class GateRuns:
     def has_led(self, job: Job) -> bool:
         return any(lead.job == job and lead.runs for lead in self.leads)
 
-    def lead(self, job: Job, fixes_draws: bool = False) -> Lead:
-        known = next((each for each in self.leads if (each.job, each.fixes_draws) == (job, fixes_draws)), None)
+    def lead(self, job: Job, fixes_draws: bool = False, makes_up_steps: bool = True) -> Lead:
+        form = job, fixes_draws, makes_up_steps
+        known = next((each for each in self.leads if (each.job, each.fixes_draws, each.makes_up_steps) == form), None)
         if known and known.runs:
             return known
         self.leads = [each for each in self.leads if each is not known]
-        self.leads.append(Lead(job, fixes_draws, known.wishes if known else f"wishes {next(_tapes)}"))
+        self.leads.append(Lead(*form, known.wishes if known else f"wishes {next(_tapes)}"))
         return self.leads[-1]
 
     def forget(self, lead: Lead) -> None:
@@ -160,6 +163,7 @@ class GateRuns:
             "wishes": lead.wishes,
             "is_followed_live": together > 1,
             "fixes_draws": lead.fixes_draws,
+            "makes_up_steps": lead.makes_up_steps,
             "jitter": part.jitter,
             "changed_lines": part.changed_lines,
             "changed_files": [*part.changed_files],
