@@ -29,7 +29,7 @@ def test_the_first_flip_of_a_condition_is_foreseen(seed):
     for step in range(2):
         for key in forecast.note(condition, start + slope * step, bound):
             trends.in_this_step[key] = Reading(step, start + slope * step, bound)
-        forecast.end_step(trends, 1, None)
+        forecast.end_step(trends, 1)
     test = compile(f"value {symbol} {bound}", "", "eval")
     flip = next(
         step for step in range(10_002) if eval(test, {"value": start + slope * step}) != eval(test, {"value": start})

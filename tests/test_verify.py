@@ -33,7 +33,13 @@ SCRIPT = """
         print("exporting")
     torch.save(model.state_dict(), "last.pt")
 """
-NET = "import torch\n\n\ndef make():\n    return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU(), torch.nn.Linear(8, 1))\n"
+NET = """
+    import torch
+
+
+    def make():
+        return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU(), torch.nn.Linear(8, 1))
+"""
 
 
 def git(folder, *arguments):

@@ -108,7 +108,7 @@ WRONG = {
     "a counting iterator": (
         (
             job(
-                setup="weight, ticks = 0.1, itertools.count()",
+                setup="weight = 0.1\nticks = itertools.count()",
                 in_step=f"tick = next(ticks)\nif tick == 4000:\n    {PENALTY}",
             ),
             *WEIGHT,
@@ -121,7 +121,7 @@ WRONG = {
         (
             job(
                 setup="noise = 0.5",
-                in_epoch="match epoch:\n    case 180:\n        data.noise = noise\n    case 181:\n        data.noise = 0",
+                in_epoch="match epoch:\n  case 180:\n    data.noise = noise\n  case 181:\n    data.noise = 0",
             ),
             "0.5\n",
             "0.6\n",
@@ -149,7 +149,7 @@ WRONG = {
     "the end of an iterator": (
         (
             job(
-                setup="weight, rounds = 0.1, iter(range(9000))",
+                setup="weight = 0.1\nrounds = iter(range(9000))",
                 in_step=f"if next(rounds, None) is None:\n    {PENALTY}",
             ),
             *WEIGHT,
@@ -285,7 +285,8 @@ UNSURE = {
     "a constant that shows no effect": (job(in_step="nn.utils.clip_grad_norm_(model.parameters(), 1e4)"), "1e4", "1e3"),
     "a choice that always fell one way": (
         job(
-            at_end="best = 1e9\nfor scale in (4.0, 3.0, 2.0):\n    if scale * total < best:\n        best = scale * total\nprint(best)"
+            at_end="best = 1e9\nfor scale in (4.0, 3.0, 2.0):\n"
+            "  if scale * total < best:\n    best = scale * total\nprint(best)"
         ),
         "if scale * total < best:",
         "if True:",
@@ -299,15 +300,15 @@ UNSURE = {
     ),
     "another bound on the loss": (job(setup="worst = 1e6", after_epoch="if total > worst:\n    break"), "1e6", "1e3"),
     "a counter that cannot be moved on": late(
-        "queue.qsize() == 5000", "import queue as q\nqueue = q.Queue()", after_step="queue.put(1)"
-    )[:1]
-    + ("queue.qsize()", "len(queue.queue)"),
+        "len(waiting.queue) == 5000", "import queue\nwaiting = queue.Queue()", after_step="waiting.put(1)"
+    ),
     "a cache that the skipped steps would have filled": (
         job(setup="table = torch.arange(401.0)", in_step="loss = loss * (1 + table[i] / 400)"),
         "table = torch.arange(401.0)",
         "table = torch.zeros(401)",
         "loss = loss * (1 + table",
-        "if epoch == 0:\n                table[i] = i\n            elif epoch == 299:\n                table[i] = table[200] - 200 + i\n            loss = loss * (1 + table",
+        "if epoch == 0:\n                table[i] = i\n            elif epoch == 299:\n"
+        "                table[i] = table[200] - 200 + i\n            loss = loss * (1 + table",
     ),
 }
 

@@ -165,7 +165,7 @@ class Bench:
             dropped = {each.text for each in spared.removed}
             added = [each for each in changed.added if each not in spared.added]
             required = replace(changed, added=added, removed=[e for e in changed.removed if e.text not in dropped])
-        return Claim([fix.effect], changed, required, fix.took_effect, keeps_model_keys=True)
+        return Claim([fix.effect], changed, required, fix.took_effect, is_a_rules=True)
 
     def already_does(self, kept: Sequence[Fix], fix: Fix) -> bool:
         """Whether the kept fixes have freed the memory that this one is after."""

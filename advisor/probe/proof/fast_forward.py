@@ -127,7 +127,7 @@ class FastForward(Observer):
         course.cycle = course.loop.done - course.step_began_at or 1
         course.steps, course.ran = course.steps + 1, course.ran + 1
         course.seconds.append(time.perf_counter() - course.step_began)
-        self.forecast.end_step(course.trends, course.cycle, course.loop.length())
+        self.forecast.end_step(course.trends, course.cycle)
         if kind == "training" and len(self.courses) == 1 and (length := course.loop.length()):
             self.forecast.look_to_the_end(course.trends, course.loop.done, length)
         self._working.add(course.loop.key)
@@ -197,13 +197,14 @@ class FastForward(Observer):
 
     def _follow(self, course: Course, stops: list[Stop]) -> Entry | None:
         address = self._address(course)
-        for stop in stops if self.settings["role"] == "patched" and self.session.rank == 0 else []:
-            if stop.is_needed:
-                self.wishes.add((*address[:-1], course.steps + (stop.iteration - course.loop.done) // course.cycle))
+        needed = [stop for stop in stops if stop.is_needed]
+        # Later ones may yet turn out needless, unless the leader is about to skip them.
+        self._wish(course, address, needed[:1])
         decision = self.tape.find(address)
         if not decision or not decision["skips"]:
             return decision
-        left = course.iterations_left
+        left, reached = course.iterations_left, course.loop.done + decision["steps"] * course.cycle
+        self._wish(course, address, [stop for stop in needed if stop.iteration < reached])
         if course.kind == "evaluation" and decision["steps_left"] != (left and math.ceil(left / course.cycle)):
             self._note_unreached("evaluation", "the two versions evaluate in loops of different lengths")
         if decision["ending"] != "cut":
@@ -212,6 +213,10 @@ class FastForward(Observer):
         if left is not None and decision["steps_left"] is not None:
             return decision | {"steps": left / course.cycle}
         return decision
+
+    def _wish(self, course: Course, address: Address, stops: list[Stop]) -> None:
+        for stop in stops if self.settings["role"] == "patched" and self.session.rank == 0 else []:
+            self.wishes.add((*address[:-1], course.steps + (stop.iteration - course.loop.done) // course.cycle))
 
     def _note_skip(self, course: Course, decision: Entry, stops: list[Stop], moved: dict[str, Any]) -> None:
         site = self.session.compiler.loops.get(course.loop.key)

@@ -81,7 +81,7 @@ class Forecast:
             history.latest, history.follows_a_skip = (left, right), self.has_skipped
         return keys
 
-    def end_step(self, trends: Trends, cycle: int, length: int | None) -> None:
+    def end_step(self, trends: Trends, cycle: int) -> None:
         for key, reading in trends.in_this_step.items():
             earlier, place = trends.latest.get(key), (trends.loop, key)
             if earlier and place not in self._erratic:
@@ -92,11 +92,7 @@ class Forecast:
                 elif seen < 2 and earlier.iteration == 0 and apart > cycle:  # the first step came after idle ones
                     del self._slopes[place]
                 else:
-                    due = [
-                        stop
-                        for stop in self._stops(trends, key, cycle)
-                        if stop.is_needed and stop.iteration < (length or math.inf)
-                    ]
+                    due = any(stop.is_needed for stop in self._stops(trends, key, cycle))
                     self.left_behind += [key[0]] * bool(due and apart > cycle and moved == slope * cycle)
                     self._erratic.add(place)
             trends.latest[key] = reading

@@ -14,6 +14,7 @@ ASSIGNED = re.compile(r"^[^#(]*?(?=(?<![=!<>])[-+*/]?=(?!=))|\w+(?=\.(?:append|e
 LITERAL = re.compile(r"(?<![\w.])(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 RECURRENCE = re.compile(r"[*/]=|\bnext\(|\biter\(|\bcycle\(|\b(\w+) = (?:m(?:in|ax)\(.*)?\b\1 \*")
 GUARD = re.compile(r"\b(?:clamp|clip(?!_grad_norm_)|nan_to_num|isnan|isinf|isfinite)\w*(?=\()|Plateau|EarlyStop")
+PICK = re.compile(r"\.argm(?:in|ax)\(\)|\b(?:np|torch)\.argm(?:in|ax)\([^,]*$|\bm(?:in|ax)\(.*\bkey=")
 TUNES_SPEED = re.compile(r"worker|thread|prefetch|batch|chunk", re.IGNORECASE)
 
 Doubt = tuple[float, str | None]
@@ -40,7 +41,7 @@ def about_figures(old: GateRun, new: GateRun, changed: ChangedLines) -> Doubt:
     return update, name and f"the patch changes how `{name}` is kept, and the skipped steps' part in it is made up"
 
 
-def about_agreement(old: GateRun, new: GateRun, changed: ChangedLines, shows_its_effect: bool) -> list[str]:
+def about_agreement(old: GateRun, new: GateRun, changed: ChangedLines, is_a_rules: bool) -> list[str]:
     """A model that has had few updates may never meet a limit, or take a branch, that the real job does."""
     if not any(skip.kind == "training" or not old.updates for skip in old.skips):
         return []
@@ -53,11 +54,16 @@ def about_agreement(old: GateRun, new: GateRun, changed: ChangedLines, shows_its
             reasons.append(
                 "gradients are clipped in another way, though the limit was not met in the steps that were run"
             )
-    if not shows_its_effect:
+    if not is_a_rules:
         lines = [*_with_other_guards(changed), *_with_other_numbers(changed)]
         reasons += [
             f"a limit or a constant changes at {each.file}:{each.line}, to no effect in the steps that were run"
             for each in lines
+        ]
+        reasons += [
+            f"{each.file}:{each.line} picks the best of several values, and a barely trained model may pick it by chance"
+            for each in _edited(changed)
+            if each in changed.added and PICK.search(each.code)
         ]
     return reasons
 

@@ -30,7 +30,8 @@ class Claim:
     required: ChangedLines
     """The changed lines that have to run."""
     took_effect: Callable[[Observed], bool] | None = None
-    keeps_model_keys: bool = False
+    is_a_rules: bool = False
+    """A rule's fix has had its assumptions checked, and must also keep the models' keys."""
 
 
 class OriginalCrashed(RunFailed):
@@ -183,7 +184,7 @@ def _result(comparison: Comparison, patched: Job, claim: Claim, faults: list[Fau
         "Took effect": claim.took_effect and "The patched run shows the change.",
         "Same result": _agreement(comparison, effect),
         "Output": f"{len(old.printed)} printed lines and {len(coverage.files)} files agree, times apart.",
-        "Checkpoints": claim.keeps_model_keys and "The models have the same keys, shapes and types.",
+        "Checkpoints": claim.is_a_rules and "The models have the same keys, shapes and types.",
         "Samples": old.passes and "Loaders give as many samples, as shuffled, and with fresh draws as before.",
         "Loss": "It stays finite where the original's does.",
         "Changed lines": claim.required.by_file() and "Every changed line ran.",
@@ -215,7 +216,7 @@ def _shortfalls(comparison: Comparison, claim: Claim, added: list[Site], removed
     old, new, faults = comparison.old[0], comparison.new[0], []
     if claim.took_effect and not claim.took_effect(new):
         faults.append(Fault("Took effect", "The patched run does not show the change.", True))
-    if claim.keeps_model_keys and new.ended == old.ended and (keys := invariants.other_model_keys(old, new)):
+    if claim.is_a_rules and new.ended == old.ended and (keys := invariants.other_model_keys(old, new)):
         faults.append(Fault("Checkpoints", keys, True))
     if added:
         faults.append(Fault("Changed lines", f"These changed lines never ran: {_some(added)}.", False))
@@ -226,7 +227,7 @@ def _shortfalls(comparison: Comparison, claim: Claim, added: list[Site], removed
     pairs = zip(comparison.old, comparison.new, strict=False)
     reasons = [reason for a, b in pairs for reason in reach.shortfalls(a, b)]
     if not comparison.excesses:
-        reasons += doubts.about_agreement(old, new, claim.required, bool(claim.took_effect))
+        reasons += doubts.about_agreement(old, new, claim.required, claim.is_a_rules)
     if reasons and not (new.outlasted and comparison.excesses):
         faults.append(Fault(WHOLE_JOB, f"The proof has a gap: {'; '.join(list(dict.fromkeys(reasons))[:3])}.", False))
     return faults
