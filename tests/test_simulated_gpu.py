@@ -103,8 +103,9 @@ def test_kernels_that_do_not_repeat_let_a_good_fix_through_and_no_bad_one(lab):
     script = SCRIPT.replace("range(8)", loader).replace("torch.randn(16, 4)", "step * (1 + 1e-8 * sum(os.urandom(4)))")
     probe = probed(lab, script)
     bench = probe.bench()
-    moved = bench.check([], planted(probe, "exact", "square().mean()", "square().mean() * 1.0005"))
+    moved = bench.check([], planted(probe, "exact", "square().mean()", "square().mean() * 1.000005"))
     assert (moved.passed, moved.effect) == (True, "rounding"), moved.checks
+    assert not bench.check([], planted(probe, "exact", "square().mean()", "square().mean() * 1.0005")).passed
     assert not bench.check([], planted(probe, "exact", "lr=0.01", "lr=0.012")).passed
     assert not bench.check([], planted(probe, "exact", "randn(128, 4)", "randn(128, 4) + 1e-6")).passed
 

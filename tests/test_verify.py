@@ -219,3 +219,13 @@ def test_a_patch_applies_however_it_was_saved(project, saved_as):
         script.write_bytes(script.read_bytes().replace(b"\n", b"\r\n"))
     (content,) = versions.with_patch(patch, cwd, cwd).values()
     assert content.splitlines() == wanted.splitlines()
+
+
+@pytest.mark.parametrize("tier", ["landlock", "mirror"])
+def test_saved_files_are_compared_without_an_overlay(project, tier):
+    edit(project / "train.py", "model.state_dict()", "model.half().state_dict()")
+    done = advisor("verify", "--json", "--no-timing", "--isolation", tier, "--against", "HEAD", "train.py", cwd=project)
+    if "is not available here" in done.stderr:
+        pytest.skip(done.stderr)
+    answer = json.loads(done.stdout)
+    assert (answer["first_difference"]["saved_file"], answer["coverage"]["files"]) == ("last.pt", ["last.pt"])

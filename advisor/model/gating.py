@@ -140,6 +140,8 @@ class GateRun(Observed):
     updates: list[Update]
     last_calls: list[Call]
     last_changed_lines: list[Line]
+    batches: list[str]
+    """Digests of the first that loaders gave. They repeat even where a GPU's kernels do not."""
     state: dict[str, list[Sketch]]
     """The tensors of all models after training, by layer type, name and shape."""
     printed: list[Printed]

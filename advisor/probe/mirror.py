@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from os import chmod, listdir, lstat, mkdir, readlink, symlink, unlink, utime  # bound before they are redirected
 
 from .spec import Spec
@@ -158,6 +158,12 @@ class Mirror:
                 with contextlib.suppress(FileNotFoundError):
                     unlink(os.path.join(image, name))
                 symlink(os.path.join(folder, name), os.path.join(image, name))
+
+
+def files_in(folder: str) -> Iterator[str]:
+    """The files themselves. Redirected calls would take our links for what they stand for, and follow them."""
+    for path in (os.path.join(folder, name) for name in (listdir(folder) if _is(stat.S_ISDIR, folder) else [])):
+        yield from [path] if _is(stat.S_ISREG, path) else files_in(path)
 
 
 def _is(kind: Callable[[int], bool], path: str) -> bool:

@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from typing import Any
 
+from ..digests import digest
 from ..facts import Facts
 from ..graphs import Graphs
 from ..imports import when_imported, wrap
@@ -27,6 +28,7 @@ from ..work import Event, Work, tensors_in
 
 MOST_CALLS = 2000
 """Between two updates."""
+MOST_BATCHES = 8
 GRACE_SECONDS = 3
 """After the time limit, for the step under way."""
 
@@ -52,6 +54,7 @@ class Gate(Observer):
         self.updates: list[dict[str, Any]] = []
         self.calls: list[dict[str, Any]] = []
         self.losses: list[float] = []
+        self.batches: list[str] = []
         self.clipping: list[float] = []
         when_imported("torch", self._watch_clipping)
         self.state: dict[str, Any] = {}
@@ -139,7 +142,9 @@ class Gate(Observer):
         if event.kind in ("forward", "backward"):
             self.session.beat()
             self.route.itinerary.begin()
-        if event.kind == "backward":
+        if event.kind == "data" and hasattr(event.subject, "__next__") and len(self.batches) < MOST_BATCHES:
+            self.batches += [] if event.result is None else [digest(event.result)]
+        elif event.kind == "backward":
             self.route.totals = totals._replace(backwards=totals.backwards + 1)
         elif event.kind == "forward":
             trains = self.work.torch.is_grad_enabled() and event.subject.training and bool(self.facts.optimizers)
@@ -218,6 +223,7 @@ class Gate(Observer):
             "updates": self.updates,
             "last_calls": self.calls,
             "last_changed_lines": self.coverage.latest(),
+            "batches": self.batches,
             "state": self.state,
             "printed": self.printing.lines,
             "files": self.files,

@@ -140,7 +140,7 @@ class FastForward(Observer):
         if self._evaluations[0] != self.totals.updates:
             self._evaluations = self.totals.updates, 0
         count = self._trainings if course.kind == "training" else "{} {}".format(*self._evaluations)
-        return course.kind, count, *(each.steps for each in self.courses)
+        return course.kind, count, *(each.steps * (each.kind == course.kind) for each in self.courses)
 
     def _lead(self, course: Course, stops: list[Stop], is_ready: bool) -> Entry:
         address, left = self._address(course), course.iterations_left

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..mirror import files_in
 from ..spec import Spec
 from .sketches import form_of, is_tensor, sketch
 
@@ -53,10 +54,7 @@ def _in_scratch(spec: Spec) -> Iterator[tuple[str, str]]:
         with open(note, "rb") as file:
             layers[os.path.join(os.path.dirname(note), "upper")] = os.fsdecode(file.read())
     for layer, top in layers.items():
-        for folder, _, names in os.walk(layer):
-            for path in (os.path.join(folder, name) for name in names):
-                if os.path.isfile(path) and not os.path.islink(path):
-                    yield path, top + path[len(layer) :]
+        yield from ((path, top + path[len(layer) :]) for path in files_in(layer))
 
 
 def _contents(path: str) -> dict[str, Any]:

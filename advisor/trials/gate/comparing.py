@@ -61,11 +61,11 @@ class Comparer:
         agrees = not second.excesses and second.old[0].ended == second.new[0].ended == "completed"
         return replace(first, excesses=[]) if agrees else first
 
-    def repeats_itself(self) -> bool:
-        """Whether two runs of the original have the same bits. On a GPU they often do not."""
+    def repeat(self) -> Comparison:
+        """Of the original with itself. On a GPU, two runs often do not have the same bits."""
         lead = self.runs.lead(self.before)
         old, again = self.runs.of(lead, lead.leader), self.runs.of(lead, Part("control", self.before))
-        return Comparison(old, again, judging.deviations(old[0], again[0])).is_exact
+        return Comparison(old, again, judging.deviations(old[0], again[0]))
 
     def _once(self, lead: Lead, tolerances: dict[Kind, Tolerance], is_final: bool) -> Comparison:
         likely = [self.patched, *[Part("control", self.before, USUAL_JITTER)] * (tolerances is judging.ROUNDING)]

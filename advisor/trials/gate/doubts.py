@@ -61,7 +61,7 @@ def about_agreement(old: GateRun, new: GateRun, changed: ChangedLines, is_a_rule
             for each in lines
         ]
         reasons += [
-            f"{each.file}:{each.line} picks the best of several values, and a barely trained model may pick it by chance"
+            f"{each.file}:{each.line} picks the best of several values, which a barely trained model may do by chance"
             for each in _edited(changed)
             if each in changed.added and PICK.search(each.code)
         ]

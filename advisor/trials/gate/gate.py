@@ -123,9 +123,10 @@ class Gate:
 
 
 def _must_be_exact(comparer: Comparer, comparison: Comparison) -> bool:
-    settings = comparison.old[0].settings
-    picks_algorithms = settings and settings.gpu and settings.cudnn_benchmark  # by timing them, anew in each run
-    return not picks_algorithms and comparer.repeats_itself()
+    old, repeat = comparison.old[0], comparer.repeat()
+    picks_algorithms = old.settings and old.settings.gpu and old.settings.cudnn_benchmark  # by timing them, each time
+    has_other_batches = old.batches == repeat.new[0].batches != comparison.new[0].batches
+    return has_other_batches or (repeat.is_exact and not picks_algorithms)
 
 
 def _with_chance_in_mind(comparison: Comparison) -> Comparison:
