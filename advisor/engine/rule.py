@@ -25,7 +25,7 @@ class Fix:
     frees_memory: bool = False
     """Worth keeping at equal speed, provided that `took_effect` shows the leak gone."""
     touches_output: bool = False
-    """Has no effect: the gate always compares what the script prints."""
+    """It changes how figures are worked out, perhaps in validation, so its race times whole epochs."""
     changes_batches: bool = False
     """An epoch gets another number of steps, so only whole epochs can be compared."""
     workers: int = 0

@@ -192,6 +192,7 @@ def _fix(evidence: Evidence, loops: list[ElementLoop], waits: list[Site]) -> Fix
         title=" and ".join(dict.fromkeys(done)).capitalize(),
         effect="rounding",
         edits=changes,
+        touches_output=True,
         precautions=evidence.in_unrun_code(reads),
         caveat=f"Left as it is: {'; '.join(left[:3])}." if left else None,
     )

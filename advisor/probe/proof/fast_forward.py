@@ -223,10 +223,9 @@ class FastForward(Observer):
         where = f"the loop at {site['file']}:{site['line']}" if site else "the trainer's loop"
         is_cut = decision["ending"] == "cut"
         reached = (course.loop.length() or math.inf) if is_cut else course.loop.done
-        for stop in (
-            stop for stop in stops if stop.is_needed and stop.iteration < reached and course.kind == "training"
-        ):
-            self._note_unreached("stop", f"the step at which the condition at {stop.condition} flips was skipped")
+        for stop in stops:
+            if stop.is_needed and stop.iteration < reached and course.kind == "training":
+                self._note_unreached("stop", f"the step at which the condition at {stop.condition} flips was skipped")
         if is_cut and decision["steps_left"] is None and not (course.is_endless and len(self.courses) == 1):
             self._note_unreached("length", f"{where} was left before its end, and its length is not known")
         course.steps += int(decision["steps"])
@@ -284,12 +283,10 @@ class FastForward(Observer):
 
     def _note_early_end(self, course: Course) -> None:
         """With little training the loss stalls, so early stopping may end the run before the real job would end."""
+        if self.courses or not self.skips:
+            return
         length = course.loop.length() or 0
-        for stop in (
-            self.forecast.stops(course.trends, course.loop.done, course.cycle)
-            if self.skips and not self.courses
-            else []
-        ):
+        for stop in self.forecast.stops(course.trends, course.loop.done, course.cycle):
             if stop.is_needed and not stop.condition.recurs and stop.iteration < length - 1:
                 self._note_unreached("early end", f"the loop ended before the condition at {stop.condition} flipped")
 
@@ -299,10 +296,8 @@ class FastForward(Observer):
 
 
 def _store() -> Any:
+    """The key-value store that the ranks share, if there are several."""
     distributed = sys.modules.get("torch.distributed")
-    is_shared = distributed and distributed.is_available() and distributed.is_initialized()
-    return (
-        distributed.distributed_c10d._get_default_store()
-        if distributed and is_shared and distributed.get_world_size() > 1
-        else None
-    )
+    if distributed and distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        return distributed.distributed_c10d._get_default_store()
+    return None

@@ -16,7 +16,7 @@ from .sketches import Sketch, change, local, sketch
 from .tape import Entry, Tape, pack, unpack
 
 MOST_WHOLE_VALUES = 4_000_000
-MOST_WHOLE_BYTES = 500_000_000
+MOST_WHOLE_BYTES = 300_000_000
 """For a larger update, or on a longer tape, the leader hands on only the signs of its gradients."""
 
 

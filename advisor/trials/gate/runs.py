@@ -16,6 +16,7 @@ from advisor.model.recording import Settings
 from advisor.trials.timing import CROWDED
 
 WITHOUT_A_DEADLINE_SECONDS = 600
+MOST_LEADS = 4
 ENDING_SECONDS = 5
 """For a run that meets its limit to finish its step, and for its recording to be read."""
 
@@ -108,6 +109,8 @@ class GateRuns:
             return known
         self.leads = [each for each in self.leads if each is not known]
         self.leads.append(Lead(*form, known.wishes if known else f"wishes {next(_tapes)}"))
+        for stale in self.leads[:-MOST_LEADS]:  # tapes take room
+            self.forget(stale)
         return self.leads[-1]
 
     def forget(self, lead: Lead) -> None:
@@ -115,6 +118,7 @@ class GateRuns:
         lead.runs.clear()
         for tape in self.launcher.tapes.glob(f"{lead.tape} *"):
             tape.unlink()
+        lead.tape = f"tape {next(_tapes)}"
 
     def forget_all(self) -> None:
         for lead in self.leads:
