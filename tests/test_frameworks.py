@@ -187,7 +187,7 @@ def test_lightning_workers_are_set_where_the_data_module_gets_them(lightning):
     assert "persistent_workers=self.workers > 0" in lightning.patched(fix)
     checks = passes(lightning, fix)
     assert "ran to its end" in checks["Runs"]
-    assert " 0 files" not in checks["Output"]
+    assert "files (0)" not in checks["Output"]
 
 
 def test_the_gate_sees_gradients_made_in_lightnings_closure(lightning):
@@ -251,7 +251,7 @@ def test_a_prepared_loader_is_changed_where_the_script_built_it(accelerate):
     fix = accelerate.fix("loader-stall")
     patched = "".join(accelerate.patched(fix).split())
     assert f"shuffle=True,num_workers={fix.workers},persistent_workers=True" in patched, patched
-    assert " 0 files" not in passes(accelerate, fix)["Output"]
+    assert "files (0)" not in passes(accelerate, fix)["Output"]
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ def _result(comparison: Comparison, patched: Job, claim: Claim, faults: list[Fau
         "Runs": f"It made {len(new.updates)} updates" + ", and ran to its end" * (new.ended == "completed") + ".",
         "Took effect": claim.took_effect and "The patched run shows the change.",
         "Same result": _agreement(comparison, effect),
-        "Output": f"{len(old.printed)} printed lines and {len(coverage.files)} files agree, times apart.",
+        "Output": f"The printed lines ({len(old.printed)}) and the files ({len(coverage.files)}) agree, times apart.",
         "Checkpoints": claim.is_a_rules and "The models have the same keys, shapes and types.",
         "Samples": old.passes and "Loaders give as many samples, as shuffled, and with fresh draws as before.",
         "Loss": "It stays finite where the original's does.",
@@ -245,7 +245,8 @@ def _agreement(comparison: Comparison, effect: Effect) -> str:
         kind: max((each.size for each in comparison.found if each.kind == kind), default=0)
         for kind in ("loss", "outputs", "gradient", "update")
     }
-    words = f"{span}, the largest differences are: {', '.join(f'{kind} {size:.0e}' for kind, size in sizes.items())}."
+    listed = ", ".join(f"{kind} {size:.0e}" if size else f"{kind} 0" for kind, size in sizes.items())
+    words = f"{span}, the largest differences are: {listed}."
     if comparison.noise.controls:
         moved = comparison.noise.usual("gradient")
         words += f" With its weights moved by one rounding, the original's gradients move by {moved:.0e}."
