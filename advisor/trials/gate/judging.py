@@ -137,7 +137,7 @@ def _doubt(deviation: Deviation, allowed: float, tolerances: dict[Kind, Toleranc
     if not noise.controls:
         return "no control run could show how much of that the original does by itself"
     if noise.is_no_repeat(tolerances):
-        return "two runs of the original differ as well"
+        return "two runs of the original, whose weights are one rounding apart, differ as well"
     if deviation.size < CLEARLY * allowed:
         return "that is more than rounding was seen to do here, but too little to be sure of a fault"
     if deviation.kind == "inputs":
