@@ -26,15 +26,13 @@ from advisor.patching.changed_lines import ChangedLines, changed_lines, content_
 from advisor.patching.places import by_cell
 from advisor.patching.project import Project, diff_between, is_python
 from advisor.probing import Prober
-from advisor.trials.gate import Claim, Gate, Pace
+from advisor.trials.gate import RUNS_AT_ONCE, Claim, Gate, Pace
 from advisor.trials.gate.gate import OriginalCrashed
 from advisor.trials.timing import SideFailed
 
 ALLOWABLE: tuple[Effect, ...] = ("random-stream", "precision")
 GATE_SHARE = 0.7
 """Of the budget, where the two versions are also timed."""
-RUNS_AT_ONCE = 3
-"""The original, the patched script and a control."""
 PROSE = (".md", ".rst", ".txt", "LICENSE", ".gitignore")
 
 

@@ -17,14 +17,13 @@ from advisor.model.recording import Loader, Survey
 from advisor.model.report import GateResult
 from advisor.model.scouting import Plan, Scouting
 from advisor.patching.changed_lines import changed_lines
-from advisor.trials.gate import Claim, Gate, Pace
+from advisor.trials.gate import RUNS_AT_ONCE, Claim, Gate, Pace
 from advisor.trials.schedule import schedule_for
 from advisor.trials.timing import Comparison, Side, SideFailed
 
 SHORTEST_PATIENCE_SECONDS = 15
 LONG_EPOCH_SECONDS = 10
 LONGEST_LOADING_SECONDS = 4
-MOST_GATE_RUNS_AT_ONCE = 3
 CONTEXT_BYTES = 10**9
 GATE_SECONDS, WHOLE_JOB_SECONDS = 10, 2.5
 """What a gate run may take to visit every epoch, and to run every step. It takes longer only to reach a condition."""
@@ -58,7 +57,7 @@ class Bench:
         seen = self.probed.scouting
         on_card = (seen.device_capacity_bytes or 0) // (2 * (seen.peak_device_bytes or 0) + CONTEXT_BYTES)
         on_host = psutil.virtual_memory().available // (2 * seen.peak_bytes + CONTEXT_BYTES)
-        return max(1, min(MOST_GATE_RUNS_AT_ONCE, psutil.cpu_count() or 1, on_card, on_host))
+        return max(1, min(RUNS_AT_ONCE, psutil.cpu_count() or 1, on_card, on_host))
 
     @property
     def start_seconds(self) -> float:

@@ -50,12 +50,13 @@ def _share_a_call(old: GateRun, new: GateRun) -> bool:
 def coverage_of(old: GateRun, new: list[GateRun], patched: Job) -> Coverage:
     epochs = [each for each in old.loops if each.kind == "training" and each.holds_loops]
     main = max(epochs, key=lambda each: each.steps, default=None)
+    reached_end = old.ended == new[0].ended == "completed"
     return Coverage(
         updates=min(len(old.updates), len(new[0].updates)),
-        is_whole=not old.skips and old.ended == new[0].ended == "completed",
+        is_whole=reached_end and not old.skips,
         epochs=main.steps if main else None,
         epochs_visited=main.ran if main else None,
-        reached_end=old.ended == new[0].ended == "completed",
+        reached_end=reached_end,
         is_endless=any(each.is_cut and each.kind == "training" and not each.steps for each in old.skips),
         printed_lines=len(old.printed),
         files=[file.name for file in old.files if file.size is None],

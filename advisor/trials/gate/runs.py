@@ -17,6 +17,8 @@ from advisor.trials.timing import CROWDED
 
 WITHOUT_A_DEADLINE_SECONDS = 600
 MOST_LEADS = 4
+RUNS_AT_ONCE = 3
+"""Where they fit side by side: the original, the patched script and a control."""
 ENDING_SECONDS = 5
 """For a run that meets its limit to finish its step, and for its recording to be read."""
 
