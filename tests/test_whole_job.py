@@ -365,3 +365,12 @@ def test_ranks_skip_the_same_steps(lab):
     )
     assert lab.compare(script, "optimizer.zero_grad", "model.zero_grad", ranks=2).verdict == "same"
     assert lab.compare(script, *WEIGHT, ranks=2).verdict == "different"
+
+
+def test_a_rate_that_a_library_works_out_is_not_taken_for_a_result(lab):
+    meter = "import time\nbegan = time.time()\ndef show(): print('pace', round(1e3 / (time.time() - began), 4))\n"
+    (lab.folder / "site-packages").mkdir()
+    (lab.folder / "site-packages/meter.py").write_text(meter)
+    script = job(setup="sys.path.append('site-packages'); import meter; time.sleep(0.2)", at_end="meter.show()")
+    result = lab.compare(script, "sleep(0.2)", "sleep(2)")
+    assert result.passed, result.checks

@@ -1,6 +1,5 @@
 """The lines that a script prints, and the figures that it hands to a tracker."""
 
-import itertools
 import numbers
 import sys
 import time
@@ -14,6 +13,7 @@ from .sketches import is_tensor
 MOST_LINES, LONGEST_LINE = 20_000, 2000
 CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
 CLOCK_SPEED, CLOCK_JUMP_SECONDS = 3.7, 1.3
+KEEP_REAL_TIME = {*sys.stdlib_module_names, "torch", "filelock", __name__.partition(".")[0]}
 
 
 class Printing:
@@ -73,15 +73,21 @@ class Printing:
 
 
 def warp_clocks(sites: Sites) -> None:
-    """In a control, the script's own clocks run fast and jump. Whatever figure then changes is about time."""
-    readings = itertools.count(1)
+    """In a control, the clocks of the script and its libraries run fast. Whatever figure then changes is about time.
+
+    They also jump, but only when the script reads them: a library may be waiting for a deadline.
+    """
+    jumps = 0
 
     def warped(origin: float, unit: int) -> Callable[[Any], Any]:
         def read(clock: Any) -> Any:
-            now = clock()
-            if not sites.called_by_user():
+            nonlocal jumps
+            now, reader = clock(), sys._getframe(2)
+            if sites.user_file(reader.f_code.co_filename):
+                jumps += 1
+            elif reader.f_globals.get("__name__", "").partition(".")[0] in KEEP_REAL_TIME:
                 return now
-            return type(now)(origin + CLOCK_SPEED * (now - origin) + CLOCK_JUMP_SECONDS * unit * next(readings))
+            return type(now)(origin + CLOCK_SPEED * (now - origin) + CLOCK_JUMP_SECONDS * unit * jumps)
 
         return read
 

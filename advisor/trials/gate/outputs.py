@@ -21,7 +21,7 @@ NOT_A_RESULT = re.compile(
             rf"{_AMOUNT}\s?(?:[mnuµ]?s|secs?|seconds?|mins|minutes?|(?:min|[hm])(?! [-\d]+\.)|hours?|[kmg]i?b"
             r"|\w*/s(?:ec)?|s/\w+)\b(?![_=:])",
             r"(?:(?<![a-z])(?:time|eta|took|secs?|seconds|ms|dt|fps|sps|mem|rss|pid|flos|mfu)(?![a-z])|elapsed|duration"
-            r"|throughput|runtime|walltime|timestamp|memory(?!_loss)|latency|/s\b)"
+            r"|throughput|runtime|walltime|timestamp|memory(?!_loss)|latency|/s\b|per[_ ]sec)"
             rf"\w*\W{{0,4}}{_AMOUNT}(?: ?\( ?{_AMOUNT}\))?",
             r"\w*(?:workers?|pin_memory|prefetch|persistent|fused|foreach|bf16|fp16|tf32|mixed_precision|threads"
             r"|compile|benchmark|anomaly|batch_size|optim\b)\w*\W{1,4}[\w.-]+",
