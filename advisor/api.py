@@ -73,6 +73,7 @@ def check(
     select: Sequence[str] | None = None,
     ignore: Sequence[str] | None = None,
     isolation: Tier | None = None,
+    allow_host: Sequence[str] | None = None,
     nproc_per_node: int | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Result:
@@ -81,7 +82,7 @@ def check(
     An option that is None comes from `[tool.advisor]`, or else has the command's default.
     """
     given = {"budget": budget, "timeout": timeout, "select": select, "ignore": ignore, "isolation": isolation}
-    settings = settings_for(Path.cwd(), nproc_per_node=nproc_per_node, **given)
+    settings = settings_for(Path.cwd(), allow_host=allow_host, nproc_per_node=nproc_per_node, **given)
     report, folder = run_check(
         job_for(os.fspath(script), _words(arguments, "arguments"), module, settings.nproc_per_node),
         out=Path(out) if out else None,
@@ -90,6 +91,7 @@ def check(
         select=settings.select,
         ignore=settings.ignore,
         isolation=settings.isolation,
+        allowed_hosts=settings.allow_host,
         progress=progress,
     )
     if report.interrupted:
@@ -110,12 +112,13 @@ def verify(
     budget: float | None = None,
     timeout: float | None = None,
     isolation: Tier | None = None,
+    allow_host: Sequence[str] | None = None,
     nproc_per_node: int | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Verified:
     """Prove that a patch file, or the working tree against a git revision, keeps the result of the whole job."""
     given = {"budget": budget, "timeout": timeout, "isolation": isolation, "nproc_per_node": nproc_per_node}
-    settings = settings_for(Path.cwd(), **given)
+    settings = settings_for(Path.cwd(), allow_host=allow_host, **given)
     report, folder = run_verify(
         job_for(os.fspath(script), _words(arguments, "arguments"), module, settings.nproc_per_node),
         Request(None if patch is None else Path(patch), against, _words(allow, "allow"), timing),
@@ -123,6 +126,7 @@ def verify(
         budget=settings.budget,
         timeout=settings.timeout,
         isolation=settings.isolation,
+        allowed_hosts=settings.allow_host,
         progress=progress,
     )
     assert report.verification
@@ -157,7 +161,7 @@ def apply(
 
 def undo(report: Result | PathLike | None = None, *, dry_run: bool = False) -> list[str]:
     """Restore the files that `apply` changed, and return their names."""
-    result = report if isinstance(report, Result) else load(report)
+    result = report if isinstance(report, Result) else load(report or folders.last_applied())
     return patching.undo(result, result.folder, dry_run)
 
 

@@ -20,7 +20,7 @@ from advisor.model.report import Report, Summary
 from advisor.patching.compose import split_lines
 from advisor.patching.places import by_cell
 from advisor.patching.project import Project
-from advisor.probing import Prober, ScriptCrashed, setup_note
+from advisor.probing import Prober, setup_note
 from advisor.trials.bench import Bench, edits_of
 from advisor.trials.search import Search
 
@@ -35,6 +35,7 @@ def run_check(
     select: Sequence[str] = (),
     ignore: Sequence[str] = (),
     isolation: Tier | None = None,
+    allowed_hosts: Sequence[str] = (),
     stdin: int | None = None,
     followers: Followers | None = None,
 ) -> tuple[Report, Path]:
@@ -43,7 +44,9 @@ def run_check(
     folders.refuse_unusable(out)
     if followers:
         job = replace(job, ranks=job.ranks * followers.nodes.count)
-    with launcher_for(followers, isolation, timeout, stdin=stdin, progress=progress) as launcher:
+    with launcher_for(
+        followers, isolation, timeout, allowed_hosts=allowed_hosts, stdin=stdin, progress=progress
+    ) as launcher:
         prober, trace_file = Prober(launcher, job, progress), launcher.scratch / folders.TRACE_FILE
         evidence, summary = gather_evidence(prober, trace_file)
         survey, project = evidence.survey, evidence.project
@@ -53,7 +56,7 @@ def run_check(
         diagnosis = diagnose(rules, evidence)
         crash = survey.error and prober.cleaned(survey.error)
         if crash and not any(finding.rule == "rnn-history" for finding in diagnosis.findings):
-            raise ScriptCrashed(crash)
+            raise prober.crash(survey)
 
         search = Search(Bench(launcher, evidence.live), budget, progress)
         patched_plan = None
@@ -79,7 +82,7 @@ def run_check(
         summary=summary,
         profile=evidence.profile,
         findings=diagnosis.findings,
-        rules=diagnosis.outcomes,
+        rules=diagnosis.outcomes_after({each.rule: each.error for each in search.attempts if each.error}),
         trials=trials,
         recommended=recommended,
         optional=optional,
@@ -87,6 +90,7 @@ def run_check(
         interrupted=interrupted,
         preview=prober.job.preview,
         notes=[*prober.notes, *setup_note(evidence.live.scouting, survey, trials, budget)],
+        held_back=launcher.traffic.held_back,
         trace_file=folders.TRACE_FILE if evidence.profile.trace else None,
         source_digests=project.digests(),
     )

@@ -40,6 +40,7 @@ def check(
     select: options.Select = None,
     ignore: options.Ignore = None,
     isolation: options.Tier = None,
+    allow_host: options.AllowHost = None,
     fail_on: options.FailOn = None,
     nproc_per_node: options.Ranks = None,
     nnodes: options.NodeCount = 1,
@@ -66,6 +67,7 @@ def check(
         select=select,
         ignore=ignore,
         isolation=isolation,
+        allow_host=allow_host,
         fail_on=fail_on,
         nproc_per_node=nproc_per_node,
     )
@@ -91,6 +93,7 @@ def verify(
     budget: options.Budget = None,
     timeout: options.Timeout = None,
     isolation: options.Tier = None,
+    allow_host: options.AllowHost = None,
     nproc_per_node: options.Ranks = None,
     nnodes: options.NodeCount = 1,
     node_rank: options.NodeRank = None,
@@ -109,7 +112,9 @@ def verify(
     from advisor.rendering import print_report
     from advisor.verifying import Request, run_verify
 
-    settings = _settings(budget=budget, timeout=timeout, isolation=isolation, nproc_per_node=nproc_per_node)
+    settings = _settings(
+        budget=budget, timeout=timeout, isolation=isolation, allow_host=allow_host, nproc_per_node=nproc_per_node
+    )
     job = _job(command, settings)
     nodes = nodes_for(nnodes, node_rank, master_addr, master_port, rdzv_endpoint, rdzv_id)
     work = partial(run_verify, job, Request(patch, against, _names(allow), not no_timing), out=out)
@@ -134,12 +139,19 @@ def apply(
     """Write the fixes that a check proved into your files."""
     from advisor import folders
     from advisor.patching import apply as patching
+    from advisor.patching.whereabouts import project_root
 
-    folder = folders.locate(folder)
+    folder = folders.last_applied() if undo and not folder else folders.locate(folder)
     report = folders.load(folder)
+
+    def listed(files: list[str]) -> str:
+        root = project_root(report, folder)
+        return ", ".join(files) + f" in {root}" * (root != Path.cwd().resolve())
+
     if undo:
-        restored = ", ".join(patching.undo(report, folder, dry_run))
-        print(f"{'Would restore' if dry_run else 'Restored'} {restored}." if restored else "Nothing to undo.")
+        restored = patching.undo(report, folder, dry_run)
+        verb = "Would restore" if dry_run else "Restored"
+        print(f"{verb} {listed(restored)}." if restored else f"Nothing to undo: no patch of {folder} is in your files.")
         return
     change = patching.apply(report, folder, _names(add), _names(drop), dry_run)
     if not change.rules:
@@ -159,7 +171,7 @@ def apply(
     if change.files:
         undo_hint = "" if dry_run else f" `advisor apply --undo {shlex.quote(str(folder))}` takes it out."
         verb = "Would apply" if dry_run else "Applied"
-        print(f"{verb} {', '.join(change.rules)} to {', '.join(change.files)}.{undo_hint}")
+        print(f"{verb} {', '.join(change.rules)} to {listed(change.files)}.{undo_hint}")
     if change.command:
         print(f"From now on, run: python {shlex.join(change.command)}")
 
@@ -175,6 +187,7 @@ def compare(
     ] = None,
     timeout: options.Timeout = None,
     isolation: options.Tier = None,
+    allow_host: options.AllowHost = None,
 ) -> None:
     """Time AFTER against BEFORE. It does not check that they compute the same.
 
@@ -182,9 +195,16 @@ def compare(
     """
     from advisor.compare import run_compare
 
-    settings = _settings(budget=budget, timeout=timeout, isolation=isolation)
+    settings = _settings(budget=budget, timeout=timeout, isolation=isolation, allow_host=allow_host)
     result = run_compare(
-        before, after, settings.budget, settings.timeout, settings.isolation, _progress(), _piped_input()
+        before,
+        after,
+        settings.budget,
+        settings.timeout,
+        settings.isolation,
+        _progress(),
+        _piped_input(),
+        settings.allow_host,
     )
     print(result.model_dump_json() if as_json else result.describe())
     if fail_slower is not None and result.is_slower_by(fail_slower):
@@ -267,14 +287,16 @@ def _on_nodes(
     from advisor.launch.nodes import Joined, meet
 
     progress = _progress()
-    others = meet(nodes, job, settings.isolation, settings.timeout, progress) if nodes else None
+    others = meet(nodes, job, settings.timeout, progress) if nodes else None
     if isinstance(others, Joined):
-        follow(others, job, settings.isolation, settings.timeout, _piped_input(), progress)
+        follow(others, job, settings, _piped_input(), progress)
         print("Node 0 has the report.")
         raise typer.Exit
     with others or contextlib.nullcontext():
         limits = {"budget": settings.budget, "timeout": settings.timeout, "isolation": settings.isolation}
-        return work(**limits, progress=progress, stdin=_piped_input(), followers=others)
+        return work(
+            **limits, allowed_hosts=settings.allow_host, progress=progress, stdin=_piped_input(), followers=others
+        )
 
 
 def _names(values: list[str] | None) -> list[str]:

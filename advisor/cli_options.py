@@ -35,6 +35,9 @@ Timeout = Annotated[
 Select = Annotated[list[str] | None, typer.Option(metavar="RULE", help="Use only these rules.")]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="RULE", help="Leave these rules out.")]
 Tier = Annotated[Isolation | None, typer.Option(help="How your files are protected. Default: the best available.")]
+AllowHost = Annotated[
+    list[str] | None, typer.Option(metavar="HOST", help="Let the script change things on this host, in every run.")
+]
 FailOn = Annotated[
     list[str] | None, typer.Option(metavar="RULE", help="Exit 3 if one of these rules has a finding. Or: any, none.")
 ]

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, variance
@@ -33,6 +33,7 @@ def run_compare(
     isolation: Tier | None,
     progress: Callable[[str], None],
     stdin: int | None = None,
+    allowed_hosts: Sequence[str] = (),
 ) -> Compared:
     saved = [_is_saved(Path(text)) for text in (before, after)]
     if saved[0] != saved[1]:
@@ -40,7 +41,7 @@ def run_compare(
     if all(saved):
         return _compare_saved(Path(before), Path(after))
     jobs, allowed = [_job(before), _job(after)], Budget(budget)
-    with Launcher(isolation, timeout, stdin=stdin, progress=progress) as launcher:
+    with Launcher(isolation, timeout, allowed_hosts=allowed_hosts, stdin=stdin, progress=progress) as launcher:
         comparison = timed_pair(launcher, jobs, progress)
         progress("Timing them against each other")
         if allowed.left < budget / 2:  # finding the steps took long
@@ -56,6 +57,7 @@ def run_compare(
     measured = comparison.measurement() if comparison.pairs else None
     verdict = measured.verdict if measured else "inconclusive"
     notes = ["A larger --budget gives more pairs of runs."] if verdict == "inconclusive" else []
+    notes += [f"Not sent to {each.host}, and so not timed: {each.request}." for each in launcher.traffic.held_back]
     return Compared(verdict=verdict, speedup=measured.speedup if measured else None, measurement=measured, notes=notes)
 
 

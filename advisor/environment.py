@@ -1,7 +1,6 @@
 """Describes the machine, and keeps secrets out of what a report says about the command."""
 
 import contextlib
-import math
 import os
 import platform
 import re
@@ -9,8 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from advisor.launch import host
 from advisor.model.job import Tier
 from advisor.model.recording import Settings
 from advisor.model.report import Environment, Report
@@ -26,23 +24,12 @@ def describe(settings: Settings | None, tier: Tier) -> Environment:
         torch=settings.torch if settings else None,
         platform=f"{platform.system()} {platform.machine()}",
         cpu=_cpu_name(),
-        cores=usable_cores(),
-        memory_bytes=psutil.virtual_memory().total,
+        cores=host.usable_cores(),
+        memory_bytes=host.total_memory(),
         shared_memory_bytes=shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
         gpu=settings.gpu.name if settings and settings.gpu else None,
         isolation=tier,
     )
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 def masked(command: list[str]) -> list[str]:

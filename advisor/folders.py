@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from datetime import datetime
 from pathlib import Path
@@ -10,8 +11,11 @@ from pydantic import ValidationError
 
 from advisor.model.base import AdvisorError
 from advisor.model.report import SCHEMA_VERSION, Report
+from advisor.patching.undoing import UNDO_FILE, WayBack, still_patched
+from advisor.patching.whereabouts import project_root
 
 HOME = ".advisor"
+TIME_IN_A_NAME = "%Y%m%d-%H%M%S"
 TRACE_FILE = "trace.json"
 OUR_FILES = {"report.html", "report.json", "report.md", "fixes.patch", TRACE_FILE}
 
@@ -22,7 +26,7 @@ def refuse_unusable(out: Path | None) -> None:
     existing = next(path for path in (target, *target.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise AdvisorError(f"Cannot write the report: {existing} is not a writable folder. Choose another with --out.")
-    if out and (out / "undo.json").exists():
+    if out and _still_patched(out):
         raise AdvisorError(f"{out} holds the way to undo an applied patch. Choose another folder with --out.")
     if out and (taken := sorted(name for name in OUR_FILES if (out / name).exists())):
         try:
@@ -37,11 +41,12 @@ def create(out: Path | None) -> Path:
         return out
     Path(HOME).mkdir(exist_ok=True)
     Path(HOME, ".gitignore").write_text("*\n")
-    return Path(HOME, Path(tempfile.mkdtemp(prefix=f"{datetime.now():%Y%m%d-%H%M%S}-", dir=HOME)).name)
+    return Path(HOME, Path(tempfile.mkdtemp(prefix=f"{datetime.now():{TIME_IN_A_NAME}}-", dir=HOME)).name)
 
 
 def save(report: Report, folder: Path, patch: bytes | None) -> None:
     (folder / "report.json").write_text(report.model_dump_json(indent=1), encoding="utf-8")
+    (folder / UNDO_FILE).unlink(missing_ok=True)  # of an earlier report here, whose patch is out again
     if patch is None:  # so that `apply` does not take it for the latest check
         (folder / "fixes.patch").unlink(missing_ok=True)
     else:
@@ -58,10 +63,35 @@ def render(report: Report, folder: Path) -> None:
 
 
 def latest() -> Path:
-    checks = sorted(Path(HOME).glob("*/fixes.patch"), key=lambda path: path.stat().st_mtime_ns)
-    if not checks:
+    if not (checks := _checks()):
         raise AdvisorError(f"There is no report under {HOME}/. Run `advisor check` first, or name the report's folder.")
-    return checks[-1].parent
+    return checks[0]
+
+
+def last_applied() -> Path:
+    """The report whose patch is in the files, whatever was checked since. Of several, the one that lies on top."""
+    applied = [(folder, ways) for folder in _checks() if (ways := _still_patched(folder))]
+    on_top = (folder for folder, ways in applied if all(way.restored(path) is not None for path, way in ways.items()))
+    return next(on_top, None) or (applied[0][0] if applied else latest())
+
+
+def _still_patched(folder: Path) -> dict[Path, WayBack]:
+    if not (folder / UNDO_FILE).exists():
+        return {}
+    root = project_root(load(folder), folder)
+    return {root / file: way for file, way in still_patched(root, folder).items()}
+
+
+def _checks() -> list[Path]:
+    """The latest first. A folder's name begins with its time, which copying keeps and a file's time does not."""
+    patches = Path(HOME).glob("*/fixes.patch")
+    return [path.parent for path in sorted(patches, key=_made, reverse=True)]
+
+
+def _made(patch: Path) -> tuple[str, int]:
+    written = patch.stat().st_mtime_ns
+    named = re.match(r"\d{8}-\d{6}", patch.parent.name)
+    return named[0] if named else f"{datetime.fromtimestamp(written / 1e9):{TIME_IN_A_NAME}}", written
 
 
 def locate(given: Path | None) -> Path:

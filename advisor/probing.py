@@ -1,19 +1,19 @@
 """Gets from a script to its recordings: scout, survey, profile. Runs again where our own meddling broke a run."""
 
-import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from advisor import previewing
+from advisor import crashes, previewing
+from advisor.crashes import ScriptCrashed
 from advisor.features import shortening
 from advisor.features.kineto import read_traces
 from advisor.features.structure import plan_from
 from advisor.launch.downloads import keep_downloads
 from advisor.launch.launcher import FRAMEWORKS, PRELOADABLE, Launcher
-from advisor.launch.run import RunFailed, TierUnavailable, TrainsInChildren
+from advisor.launch.run import NeedsRanks, RunFailed, TierUnavailable, TrainsInChildren
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job
 from advisor.model.profile import ModuleTime
@@ -28,17 +28,11 @@ RUNS_FOR_A_FIX = 12
 """A pair for the race, one for the gate, and four for the confirmation."""
 MOST_ATTEMPTS = 5
 GRAPH_ERRORS = ("backward through the graph a second time", "modified by an inplace operation")
-REFUSED_WRITE = re.compile(r"(?:Read-only file system|Permission denied)[^'\"\n]*['\"](/[^'\"\n]+)")
 NO_STEP = (
     "The script ran to its end, but no step was seen: no loop called a model, ran a backward pass or stepped an "
     "optimizer more than once. Check that its arguments make it train or infer, and that it does not leave that to a "
     "pool of workers or to another program. A notebook's `!python` and `%run` lines are not run."
 )
-
-
-class ScriptCrashed(AdvisorError):
-    def __init__(self, traceback: str, hint: str = "Mend that, then check again.") -> None:
-        super().__init__(f"The script crashed:\n\n{traceback.strip()}\n\n{hint}")
 
 
 @dataclass
@@ -50,6 +44,9 @@ class Prober:
     whole: set[str] = field(default_factory=set)
     """Loops that the script cannot do without any iteration of."""
     error_without_preview: str | None = None
+
+    def __post_init__(self) -> None:
+        self._held_before = self.launcher.traffic.held_back
 
     def scout(self) -> tuple[Scouting, Plan]:
         self.progress("Running the script to find its steps")
@@ -63,7 +60,7 @@ class Prober:
             if not (again or (not plan and self._began_preview(scouting, on_suspicion=True))):
                 break
         if scouting.error and not (plan and is_graph_error(scouting.error)):
-            raise self.crash(scouting.error)
+            raise self.crash(scouting)
         if not plan:
             raise AdvisorError(NO_STEP)
         if scouting.setup_seconds > SLOW_SETUP_SECONDS and not scouting.compiles:
@@ -85,7 +82,7 @@ class Prober:
                 self.cleaned(scouting.error), "It needs a GPU, and a preview on the CPU proves nothing."
             )
         if scouting.error:
-            raise self.crash(scouting.error)
+            raise self.crash(scouting)
         if not scouting.paths:
             raise AdvisorError(NO_STEP)
         self._prepare_forks(scouting)
@@ -120,7 +117,7 @@ class Prober:
                 return survey, plan
             if not (self._opened_up(survey) or self._spared_a_loop(survey) or self._stopped_forking()):
                 break
-        raise self.crash(survey.error or "")
+        raise self.crash(survey)
 
     def profile(self, plan: Plan, keep_as: Path) -> tuple[list[ModuleTime], TraceProfile | None]:
         self.progress("Profiling a few steps")
@@ -176,6 +173,11 @@ class Prober:
                 self.launcher.fall_back(error)
             except TrainsInChildren as found:
                 self._follow_children(found)
+            except NeedsRanks as found:
+                if self.job.ranks > 1:
+                    raise
+                self.progress(f"Running it again, as the {found.count} ranks that Lightning would start")
+                self.job = replace(self.job, ranks=found.count)
 
     def _follow_children(self, found: TrainsInChildren) -> None:
         if found.world_size not in (None, found.count):
@@ -200,10 +202,13 @@ class Prober:
         return True
 
     def _opened_up(self, run: Outcome) -> bool:
-        """Cover a folder that a write was refused in, for the next attempt."""
-        paths = [path for path in REFUSED_WRITE.findall(run.error or "") if path not in self.launcher.writable]
-        self.launcher.writable += paths
-        return bool(paths) and self.launcher.tiers[0] == "overlay"
+        """For the next attempt, cover a folder that a write was refused in, or else take the next tier."""
+        error, launcher = run.error or "", self.launcher
+        paths = [path for path in crashes.REFUSED_WRITE.findall(error) if path not in launcher.writable]
+        launcher.writable += paths
+        if paths and launcher.tiers[0] == "overlay":
+            return True
+        return bool(crashes.MAY_BE_THE_ISOLATION.search(error)) and launcher.try_next_tier()
 
     def _spared_a_loop(self, run: Outcome) -> bool:
         """A crash after we ended a loop early may be our doing, so that loop is left whole from now on."""
@@ -230,24 +235,11 @@ class Prober:
         return forked
 
     def cleaned(self, traceback: str) -> str:
-        """With the user's own paths in place of the mirror's."""
-        return re.sub(re.escape(str(self.launcher.scratch)) + r"[/\\]\d+[/\\]fs", "", traceback)
+        return crashes.cleaned(traceback, self.launcher)
 
-    def crash(self, traceback: str) -> ScriptCrashed:
-        before = self.cleaned(self.error_without_preview or "")
-        traceback = self.cleaned(traceback)
-        if refused := REFUSED_WRITE.search(traceback):
-            return ScriptCrashed(
-                traceback,
-                f"If the script may write to {refused[1]} when you run it, the `{self.launcher.tiers[0]}` isolation "
-                "refused that write to keep your files safe. Point this output at a folder inside the project.",
-            )
-        if "\nEOFError" in traceback and not self.launcher.stdin:
-            return ScriptCrashed(traceback, "If it asks for input, pipe that in: `advisor check train.py < answers`.")
-        hint = previewing.missing_package(traceback)
-        if self.job.preview:
-            hint = hint or previewing.why_it_failed(traceback, before)
-        return ScriptCrashed(traceback, hint) if hint else ScriptCrashed(traceback)
+    def crash(self, run: Outcome) -> AdvisorError:
+        was_held = self.launcher.traffic.held_back != self._held_before
+        return crashes.explain(run, self.launcher, self.job, self.error_without_preview or "", was_held)
 
 
 def setup_note(scouting: Scouting, survey: Survey, trials: list[Trial], budget: float) -> list[str]:

@@ -18,6 +18,7 @@ class Settings(Record):
     select: list[str] = Field(default_factory=list)
     ignore: list[str] = Field(default_factory=list)
     isolation: Tier | None = None
+    allow_host: list[str] = Field(default_factory=list)
     nproc_per_node: Annotated[int, Field(ge=1)] = 1
     fail_on: list[str] = Field(default_factory=list)
 

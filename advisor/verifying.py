@@ -8,9 +8,8 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
-import psutil
-
 from advisor import environment, folders
+from advisor.launch import host
 from advisor.launch.launcher import Launcher
 from advisor.launch.leader import launcher_for
 from advisor.launch.nodes import Followers
@@ -53,6 +52,7 @@ def run_verify(
     timeout: float,
     progress: Callable[[str], None],
     isolation: Tier | None = None,
+    allowed_hosts: Sequence[str] = (),
     stdin: int | None = None,
     followers: Followers | None = None,
 ) -> tuple[Report, Path]:
@@ -61,7 +61,9 @@ def run_verify(
     job = replace(job, ranks=job.ranks * followers.nodes.count) if followers else job
     effects, (before, after) = _effects(request.allow), _versions(job, request)
     changed = changed_lines(job.root, before.files, after.files)
-    with launcher_for(followers, isolation, timeout, stdin=stdin, progress=progress) as launcher:
+    with launcher_for(
+        followers, isolation, timeout, allowed_hosts=allowed_hosts, stdin=stdin, progress=progress
+    ) as launcher:
         launcher.share_cores(True)
         prober = Prober(launcher, before, progress)
         glance = prober.glance()
@@ -91,6 +93,7 @@ def run_verify(
             measurement=measurement,
         ),
         notes=notes,
+        held_back=launcher.traffic.held_back,
     )
     notebooks = [job.target] if job.target.endswith(".ipynb") else []
     report = by_cell(report, Project(job.root, notebooks, {file: text for file, text in after.files.items() if text}))
@@ -119,7 +122,7 @@ def _required(changed: ChangedLines) -> ChangedLines:
 
 def _gate(prober: Prober, after: Job, glance: Scouting, claim: Claim) -> tuple[GateResult, Settings | None]:
     launcher = prober.launcher
-    fits_host = 2 * RUNS_AT_ONCE * prober.job.ranks * glance.peak_bytes < psutil.virtual_memory().available
+    fits_host = 2 * RUNS_AT_ONCE * prober.job.ranks * glance.peak_bytes < host.available_memory()
     fits_card = 2 * RUNS_AT_ONCE * (glance.peak_device_bytes or 0) <= (glance.device_capacity_bytes or 0)
     pace = Pace(seconds=math.inf, whole_seconds=math.inf, start_seconds=glance.setup_seconds)
     gate = Gate(launcher, pace, RUNS_AT_ONCE if fits_host and fits_card else 1)
@@ -128,7 +131,7 @@ def _gate(prober: Prober, after: Job, glance: Scouting, claim: Claim) -> tuple[G
             result = gate.check(prober.job, after, claim)
         except OriginalCrashed as crash:
             if not prober.can_mend(crash.run):
-                raise prober.crash(crash.run.error or "") from None
+                raise prober.crash(crash.run) from None
             gate.runs.forget_all()
         except OutOfTime:
             detail = "The budget ended before both versions had run. A larger --budget gives them more time."

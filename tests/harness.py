@@ -15,6 +15,7 @@ from advisor.launch.launcher import Launcher
 from advisor.model.base import Edit
 from advisor.model.job import Job
 from advisor.model.report import Summary
+from advisor.model.scouting import Scouting
 from advisor.patching.changed_lines import changed_lines
 from advisor.probing import Prober
 from advisor.trials.bench import Bench
@@ -40,6 +41,19 @@ def advisor(*arguments, cwd, **options):
 def snapshot(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path: (path.read_bytes(), os.stat(path).st_mode) for path in files}
+
+
+def job_in(folder, script=None, **files):
+    return Job("train.py", (), write(folder, script, **files), folder)
+
+
+def printed(launcher, job):
+    """The words that an isolated run prints."""
+    with launcher.start(job, "scout", {"whole": [], "seconds": 10, "in_lockstep": False, "preloadable": []}) as run:
+        run.wait()
+        error = run.recordings(Scouting)[0].error
+        assert error is None, error
+        return run.output("stdout").split()
 
 
 def planted(probe, effect, old, new):

@@ -221,15 +221,3 @@ def test_a_download_is_shared_by_later_runs_and_other_output_is_not(tmp_path, ti
         server.shutdown()
     assert (survey.ended, survey.entry, requests) == ("completed", "train.py", ["/size"])
     assert snapshot(tmp_path) == before
-
-
-def test_trackers_are_switched_off_whatever_the_script_passes(lab):
-    script = """
-        import torch, wandb
-        assert wandb.init(project="p", mode="online") == "disabled"
-        model = torch.nn.Linear(2, 1)
-        for step in range(8):
-            model(torch.ones(2)).backward()
-    """
-    probe = lab.probe(script, wandb_py="def init(project, mode): return mode")
-    assert probe.evidence.survey.ended == "completed"

@@ -12,23 +12,10 @@ from advisor.launch.launcher import Launcher
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job
 from advisor.model.report import Trial
-from advisor.model.scouting import Scouting
 from advisor.probe.streams import LARGEST_INPUT_BYTES
-from harness import advisor, snapshot, write
+from harness import advisor, job_in, printed, snapshot, write
 
-SCOUTING = {"whole": [], "seconds": 10, "in_lockstep": False, "preloadable": []}
 NO_FORK = "import os\ndel os.fork\n"
-
-
-def printed(launcher, job):
-    with launcher.start(job, "scout", SCOUTING) as run:
-        run.wait()
-        assert run.recordings(Scouting)[0].error is None
-        return run.output("stdout").split()
-
-
-def job_in(folder, script=None, **files):
-    return Job("train.py", (), write(folder, script, **files), folder)
 
 
 @pytest.mark.parametrize("tier", ["overlay", "landlock", "mirror"])

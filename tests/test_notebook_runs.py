@@ -5,8 +5,9 @@ import json
 import pytest
 
 from advisor.check import gather_evidence
+from advisor.crashes import ScriptCrashed
 from advisor.jobs import job_for
-from advisor.probing import Prober, ScriptCrashed
+from advisor.probing import Prober
 from harness import Probe, advisor, snapshot, write
 from test_notebooks import notebook, read, saved
 

@@ -138,7 +138,7 @@ def two_nodes(folders, arguments=()):
     jobs = [Job("train.py", tuple(arguments), folder, folder) for folder in folders]
 
     def join(rank):
-        return meet(Nodes(2, rank, "127.0.0.1", port), jobs[rank], None, 60, lambda _: None)
+        return meet(Nodes(2, rank, "127.0.0.1", port), jobs[rank], 60, lambda _: None)
 
     def follow():
         with Launcher(None, 120) as launcher:
@@ -204,6 +204,6 @@ def test_a_dead_node_ends_the_other(tmp_path, victim):
 def test_a_node_that_falls_silent_is_given_up(monkeypatch):
     monkeypatch.setattr(link, "SILENCE_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as frozen:
-        node = link.Link(socket.create_connection(frozen.getsockname()), "Node 1")
+        node = link.Link(socket.create_connection(frozen.getsockname()), "Node 1", "", "leader")
         with Followers(None, {1: node}), pytest.raises(link.NodeLost, match="Node 1 has been silent"):
             node.receive()

@@ -372,5 +372,5 @@ def test_a_rate_that_a_library_works_out_is_not_taken_for_a_result(lab):
     (lab.folder / "site-packages").mkdir()
     (lab.folder / "site-packages/meter.py").write_text(meter)
     script = job(setup="sys.path.append('site-packages'); import meter; time.sleep(0.2)", at_end="meter.show()")
-    result = lab.compare(script, "sleep(0.2)", "sleep(2)")
+    result = lab.compare(script, "time.sleep(0.2)", "time.sleep(0.2); time.sleep(0.2)")
     assert result.passed, result.checks

@@ -2,7 +2,8 @@
 
 import importlib
 import pkgutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib.metadata import entry_points
 from types import ModuleType
 
@@ -10,14 +11,18 @@ from advisor.engine.evidence import Evidence
 from advisor.engine.rule import Problem, Rule
 from advisor.model.base import AdvisorError
 
+BUILT_IN = "advisor_rules"
+
 
 def all_rules() -> dict[str, Rule]:
+    """A plug-in that does not load, or that takes an id, shows as an error in the report. The other rules go on."""
     found: dict[str, Rule] = {}
-    for entry in entry_points(group="advisor.rules"):
-        try:
-            found |= {each.id: each for each in _rules_in(entry.load())}
-        except Exception as error:
-            found[entry.name] = _broken(entry.name, error)
+    for entry in sorted(entry_points(group="advisor.rules"), key=lambda entry: (entry.module != BUILT_IN, entry.name)):
+        for each in _rules_in(entry.name, entry.load):
+            if found.get(each.id, each) is not each:
+                taken = ValueError(f"another rule has the id `{each.id}`, so this one needs another")
+                each = _broken(f"{entry.name}:{each.id}", taken)
+            found[each.id] = each
     return dict(sorted(found.items()))
 
 
@@ -28,19 +33,24 @@ def choose(select: Sequence[str], ignore: Sequence[str]) -> list[Rule]:
     return [each for name, each in rules.items() if (name in select or not select) and name not in ignore]
 
 
-def _rules_in(target: object) -> Iterator[Rule]:
+def _rules_in(name: str, load: Callable[[], object]) -> Iterator[Rule]:
+    try:
+        target = load()
+    except (Exception, SystemExit) as error:
+        target = _broken(name, error)
     if isinstance(target, Rule):
         yield target
     elif isinstance(target, ModuleType):
-        yield from (value for value in vars(target).values() if isinstance(value, Rule))
+        yield from (value for value in list(vars(target).values()) if isinstance(value, Rule))
         for module in pkgutil.iter_modules(getattr(target, "__path__", [])):
             if not module.name.startswith("_"):
-                yield from _rules_in(importlib.import_module(f"{target.__name__}.{module.name}"))
+                inner = partial(importlib.import_module, f"{target.__name__}.{module.name}")
+                yield from _rules_in(f"{name}.{module.name}", inner)
+    else:
+        yield _broken(name, TypeError("its entry point names no rule, module or package"))
 
 
-def _broken(name: str, error: Exception) -> Rule:
-    """A plug-in that does not load shows as an error in the report, and the other rules go on."""
-
+def _broken(name: str, error: BaseException) -> Rule:
     def fail(evidence: Evidence) -> list[Problem]:
         raise error
 

@@ -1,21 +1,29 @@
 """Runs the rules. Each ends in a visible state, whatever it does."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from advisor.analysis import require
 from advisor.engine.evidence import Evidence, NotApplicable, NotMeasured
-from advisor.engine.rule import Fix, Problem, Rule
+from advisor.engine.ignoring import is_ignored, protected_line
+from advisor.engine.rule import Fix, Problem, Rule, error_text
 from advisor.model.base import Site
+from advisor.model.recording import Observed
 from advisor.model.report import Finding, RuleOutcome, RuleState
 from advisor.patching.compose import LINES
 from advisor.patching.source import Declined
 
-IGNORE_COMMENT = re.compile(r"#\s*advisor:\s*ignore(?:\[([^\]]*)\])?")
 EXCERPT_MARGIN = 2
 PREVIEWED = ("amp", "host-sync", "pin-memory", "idle-accelerator", "tf32", "cudnn-benchmark")
 """They lead a preview, where the costs that rank other findings are only the CPU's."""
+
+
+class RuleFailed(Exception):
+    """A rule's own code raised an error while its fix was being tried."""
+
+    def __init__(self, rule: str, reason: str) -> None:
+        super().__init__(reason)
+        self.rule = rule
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,11 @@ class Diagnosis:
     """Costliest first."""
     candidates: list[Candidate]
 
+    def outcomes_after(self, errors: Mapping[str, str]) -> list[RuleOutcome]:
+        """With the errors that rules raised while their fixes were tried."""
+        changes = {rule: {"state": "error", "reason": reason} for rule, reason in errors.items()}
+        return [outcome.model_copy(update=changes.get(outcome.rule)) for outcome in self.outcomes]
+
 
 def diagnose(rules: Sequence[Rule], evidence: Evidence) -> Diagnosis:
     outcomes, found = [], list[tuple[Finding, Sequence[Fix], float]]()
@@ -47,8 +60,8 @@ def diagnose(rules: Sequence[Rule], evidence: Evidence) -> Diagnosis:
             state, reason = "not applicable", str(error)
         except (NotMeasured, Declined) as error:
             state, reason = "not measured", str(error)
-        except Exception as error:
-            state, reason = "error", f"{type(error).__name__}: {error}"
+        except (Exception, SystemExit) as error:
+            state, reason = "error", error_text(error)
         outcomes.append(RuleOutcome(rule=each.id, title=each.title, why=each.why, state=state, reason=reason))
     found.sort(key=lambda entry: (-entry[2], -(entry[0].cost.bytes or 0)))
     if evidence.probed and evidence.survey.preview:
@@ -63,7 +76,7 @@ def _written_up(rule: Rule, problem: Problem, evidence: Evidence) -> tuple[Findi
     if problem.fix and evidence.probed:
         try:
             written = problem.fix()
-            fixes = _sound([written] if isinstance(written, Fix) else written, evidence)
+            fixes = _sound(rule, [written] if isinstance(written, Fix) else written, evidence)
         except Declined as reason:
             declined = str(reason)
     site = problem.site
@@ -83,14 +96,17 @@ def _written_up(rule: Rule, problem: Problem, evidence: Evidence) -> tuple[Findi
     return finding, fixes, (problem.cost.share or 0) if problem.expected_gain is None else problem.expected_gain
 
 
-def _sound(alternatives: Sequence[Fix], evidence: Evidence) -> list[Fix]:
+def _sound(rule: Rule, alternatives: Sequence[Fix], evidence: Evidence) -> list[Fix]:
     """Those that apply, and whose assumptions no line of the project may break."""
     kept, refusals = [], []
     for fix in alternatives:
         try:
             require(evidence.program, fix.assumes)
             evidence.project.patched(fix.edits)
-            kept.append(fix)
+            for edit in fix.edits:
+                if line := protected_line(rule.id, edit, evidence.project):
+                    raise Declined(f"it would change {edit.file}:{line}, which has `# advisor: ignore`")
+            kept.append(replace(fix, took_effect=fix.took_effect and _blaming(rule, fix.took_effect)))
         except Declined as reason:
             refusals.append(reason)
     if refusals and not kept:
@@ -98,10 +114,19 @@ def _sound(alternatives: Sequence[Fix], evidence: Evidence) -> list[Fix]:
     return kept
 
 
+def _blaming(rule: Rule, took_effect: Callable[[Observed], bool]) -> Callable[[Observed], bool]:
+    def look(run: Observed) -> bool:
+        try:
+            return took_effect(run)
+        except (Exception, SystemExit) as error:
+            raise RuleFailed(rule.id, f"Its `took_effect` raised {error_text(error)}") from error
+
+    return look
+
+
 def _lines(site: Site | None, evidence: Evidence) -> list[str]:
     return LINES.findall(evidence.project.text(site.file)) if site and evidence.probed else []
 
 
 def _is_ignored(rule: Rule, site: Site | None, evidence: Evidence) -> bool:
-    match = site and IGNORE_COMMENT.search("".join(_lines(site, evidence)[site.line - 1 : site.line]))
-    return bool(match and (match[1] is None or rule.id in re.split(r"[\s,]+", match[1])))
+    return bool(site and evidence.probed and is_ignored(rule.id, site, evidence.project))

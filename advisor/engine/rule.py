@@ -1,8 +1,10 @@
 """What a rule is, and what it returns."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from advisor.analysis import Assumption
 from advisor.engine.evidence import Evidence
@@ -69,6 +71,13 @@ class Rule:
     @property
     def why(self) -> str:
         return " ".join(self.documentation.partition("\n\n")[0].split())
+
+
+def error_text(error: BaseException) -> str:
+    """An error in a rule's code, with its place."""
+    frames = (frame for frame in reversed(traceback.extract_tb(error.__traceback__)) if frame.filename[:1] != "<")
+    place = next((f" (at {Path(frame.filename).name}:{frame.lineno})" for frame in frames), "")
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def rule(id: str, title: str) -> Callable[[Callable[[Evidence], Iterable[Problem]]], Rule]:

@@ -12,17 +12,20 @@ from advisor.launch.link import Message, NodeLost
 from advisor.launch.nodes import Joined
 from advisor.launch.run import Run, RunFailed, TierUnavailable
 from advisor.model.base import AdvisorError
-from advisor.model.job import Job, Tier
+from advisor.model.job import Job
 from advisor.model.scouting import Scouting
 from advisor.patching.project import proof_digest
 from advisor.probe.server import remove_tree
+from advisor.settings import Settings
+
+FROM_THE_LEADER = ("nodes", "master_address", "master_port", "override_seeds")
+"""All that node 0 may say about a run. How it is isolated is this node's own choice."""
 
 
-def follow(
-    joined: Joined, job: Job, tier: Tier | None, timeout: float, stdin: int | None, progress: Callable[[str], None]
-) -> None:
+def follow(joined: Joined, job: Job, settings: Settings, stdin: int | None, progress: Callable[[str], None]) -> None:
     progress(f"Following node 0, as node {joined.rank}")
-    with Launcher(tier, timeout, stdin=stdin, progress=progress) as launcher:
+    limits = settings.isolation, settings.timeout
+    with Launcher(*limits, allowed_hosts=settings.allow_host, stdin=stdin, progress=progress) as launcher:
         Follower(joined, launcher, job).serve()
 
 
@@ -75,7 +78,8 @@ class Follower:
         job = replace(self.job, arguments=tuple(request["arguments"]), files=files, preview=request["preview"])
         self.launcher.writable = request["writable"]
         self.launcher.start_forking(request["forks"])
-        options = request["options"] | {"node_rank": self.rank}
+        options = {name: value for name, value in request["options"].items() if name in FROM_THE_LEADER}
+        options["node_rank"] = self.rank
         self.runs[request["run"]] = self.launcher.start(job, request["mode"], request["settings"], **options)
         if request["mode"] == "scout":
             self.scouts.add(request["run"])
@@ -105,10 +109,11 @@ class Follower:
         paths = (path for path in self.runs[request["run"]].folder.iterdir() if RECORDING.fullmatch(path.name))
         return {"files": {path.name: base64.b64encode(path.read_bytes()).decode() for path in paths}}
 
-    def _on_end(self, request: Message) -> None:
+    def _on_end(self, request: Message) -> Message:
         if run := self.runs.pop(request["run"], None):
             run.end()
             if request["run"] in self.scouts:
                 with contextlib.suppress(RunFailed):  # it left no recording
                     keep_downloads(run.folder, run.recordings(Scouting)[0], self.launcher.downloads)
             remove_tree(str(run.folder))
+        return {"held_back": [each.model_dump() for each in self.launcher.traffic.held_back]}

@@ -6,16 +6,22 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
+from advisor.launch import host
+from advisor.launch.link import SECRET_VARIABLE
 from advisor.launch.piped import PipedInput
+from advisor.launch.relay import Relay
 from advisor.launch.run import Run, TierUnavailable
+from advisor.launch.traffic import Traffic, way_through
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job, Tier
+from advisor.probe import landlock
 from advisor.probe.starting import FORKS, SLEEPING_THREADS, command
 
 PRELOADABLE = ["torch", "numpy.random", "torch._dynamo", "torchvision", "scipy", "pandas", "sklearn", "sympy"]
@@ -34,13 +40,15 @@ class Launcher:
         tier: Tier | None,
         timeout: float,
         *,
+        allowed_hosts: Sequence[str] = (),
         stdin: int | None = None,
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         """`stdin` is a file descriptor, whose content every run gets to read."""
         self.progress = progress
-        self.tiers: list[Tier] = [tier] if tier else ["overlay", "landlock"] if sys.platform == "linux" else ["mirror"]
+        self.tiers: list[Tier] = [tier] if tier else host.tiers()
         """The one in use, then those to fall back on."""
+        self.traffic = Traffic(allowed_hosts, self._run_processes)
         self.timeout = timeout
         self.deadline: float | None = None
         self.fits_two_runs = True
@@ -53,6 +61,8 @@ class Launcher:
         self.compiled, self.tapes = self.scratch / "compiled", self.scratch / "tapes"
         self.compiled.mkdir()
         self.tapes.mkdir()
+        self._relay = Relay(self.traffic, self.scratch)
+        host.prepare_nvidia_devices()
         self._piped = None if stdin is None else PipedInput(stdin, self.scratch / "stdin")
         self._numbers = itertools.count()
         self._added = {} if "PYTHONHASHSEED" in os.environ else {"PYTHONHASHSEED": "1"}
@@ -64,12 +74,19 @@ class Launcher:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.close()
+        if isinstance(error, AdvisorError) and self.traffic.held_back:
+            error.args = (f"{str(error).rstrip()}\n\n{way_through(self.traffic.held_back)}",)
 
     def close(self) -> None:
         for server in filter(None, (self._warm, self._cold)):
             self._stop(server)
+        self._relay.close()
+
+    def _run_processes(self) -> list[psutil.Process]:
+        servers = (psutil.Process(server.pid) for server in (self._warm, self._cold) if server)
+        return [process for server in servers for process in server.children(recursive=True)]
 
     def _stop(self, server: "subprocess.Popen[bytes]") -> None:
         if server is self._warm and not self._has_forked:
@@ -111,12 +128,22 @@ class Launcher:
         self.stdin = self._piped.path
         return True
 
+    def try_next_tier(self) -> bool:
+        """After a failure that the tier in use may have caused. False if no other one works here."""
+        if self.tiers[1:2] != ["landlock"] or not landlock.is_available():
+            return False
+        self.tiers.pop(0)
+        self.progress("The script failed under the `overlay` isolation, so trying `landlock`")
+        return True
+
     def fall_back(self, error: TierUnavailable) -> None:
         tier = self.tiers.pop(0)
         if not self.tiers:
             way_on = (
                 "It needs symbolic links, which Windows allows in Developer Mode."
                 if tier == "mirror"
+                else "`--isolation landlock` may work."
+                if tier == "overlay" and landlock.is_available()
                 else "`--isolation mirror` works without the kernel's help, and protects your files less well."
             )
             raise AdvisorError(
@@ -146,6 +173,8 @@ class Launcher:
             "folder": str(folder),
             "port": run.port,
             "token": run.token,
+            "relay": self._relay.url,
+            "proxy_variables": self._relay.variables,
             "tier": self.tiers[0],
             "downloads": str(self.downloads),
             "compiled": str(self.compiled),
@@ -169,13 +198,14 @@ class Launcher:
         return Run(folder, ranks, self.timeout, self.deadline)
 
     def _serve(self, scratch: Path) -> "subprocess.Popen[bytes]":
+        variables = {name: value for name, value in os.environ.items() if name != SECRET_VARIABLE}
         # In a session of its own, it outlives Ctrl-C and a kill of our group for long enough to clean up.
         return subprocess.Popen(
             command("serve", str(scratch)),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env=(SLEEPING_THREADS if self._shares_cores else {}) | os.environ | self._added,
+            env=(SLEEPING_THREADS if self._shares_cores else {}) | variables | self._added,
             start_new_session=True,
         )
 

@@ -14,8 +14,10 @@ from advisor.launch.launcher import Launcher, free_port
 from advisor.launch.link import Link, Message, NodeLost
 from advisor.launch.nodes import Followers
 from advisor.launch.run import POLL_SECONDS, Run, RunFailed, State, TierUnavailable
+from advisor.launch.traffic import Traffic
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job, Tier
+from advisor.model.report import HeldBack
 
 RECORDING = re.compile(r"(result|trace)\d+\.json")
 
@@ -56,6 +58,7 @@ class Request:
 
 class SharedRun(Run):
     links: list[Link]
+    traffic: Traffic
 
     def wait(self) -> State:
         request, here = Request(self.links, "wait", run=self.folder.name, timeout=self.timeout), None
@@ -83,7 +86,9 @@ class SharedRun(Run):
         request = Request(self.links, "end", run=self.folder.name)
         super().end()
         with contextlib.suppress(NodeLost):  # the next question will say so
-            request.all_answers()
+            self.traffic.on_other_nodes = [
+                HeldBack(**each) for answer in request.all_answers() for each in answer["held_back"]
+            ]
 
     def _ask(self, kind: str) -> list[Message]:
         return Request(self.links, kind, run=self.folder.name).all_answers()
@@ -143,7 +148,7 @@ class Leader(Launcher):
 
     def _new_run(self, folder: Path, ranks: int) -> Run:
         run = SharedRun(folder, ranks, self.timeout, self.deadline)
-        run.links = self.links
+        run.links, run.traffic = self.links, self.traffic
         return run
 
 

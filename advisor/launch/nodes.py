@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -10,11 +11,15 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Self
 
-from advisor.launch.link import Link, Message, NodeLost
+from advisor.launch.link import SECRET_VARIABLE, Link, Message, NodeLost
 from advisor.model.base import AdvisorError
-from advisor.model.job import Job, Nodes, Tier
+from advisor.model.job import Job, Nodes
 
 GREETING_SECONDS = 5
+NO_SECRET = (
+    f"Warning: {SECRET_VARIABLE} is not set, so anyone on this network could pose as a node, and have code run as you. "
+    "Set it to the same random text on every node."
+)
 
 
 @dataclass
@@ -45,26 +50,25 @@ class Joined:
     rank: int
 
 
-def meet(
-    nodes: Nodes, job: Job, tier: Tier | None, seconds: float, progress: Callable[[str], None]
-) -> Followers | Joined:
-    terms, deadline, place = _terms(nodes, job, tier), time.monotonic() + seconds, f"{nodes.address}:{nodes.port}"
+def meet(nodes: Nodes, job: Job, seconds: float, progress: Callable[[str], None]) -> Followers | Joined:
+    terms, deadline, place = _terms(nodes, job), time.monotonic() + seconds, f"{nodes.address}:{nodes.port}"
+    if not (secret := os.environ.get(SECRET_VARIABLE, "")):
+        progress(NO_SECRET)
     if listener := _listen(nodes):
         progress(f"Waiting on {place} for the other nodes")
         with listener:
-            return _gather(listener, nodes, terms, deadline)
+            return _gather(listener, nodes, terms, deadline, secret)
     progress(f"Joining node 0 at {place}")
-    return _join(nodes, terms, deadline)
+    return _join(nodes, terms, deadline, secret)
 
 
-def _terms(nodes: Nodes, job: Job, tier: Tier | None) -> dict[str, str]:
+def _terms(nodes: Nodes, job: Job) -> dict[str, str]:
     """What all nodes must agree on. Only digests travel, since arguments may hold secrets."""
     terms = {
         "version of train-advisor": version("train-advisor"),
         "--nnodes": nodes.count,
         "--nproc-per-node": job.ranks,
         "--rdzv-id": nodes.job_id,
-        "--isolation": tier,
         "script": job.target if job.is_module else (job.cwd / job.target).read_bytes().hex(),
         "list of the script's arguments": job.arguments,
     }
@@ -85,16 +89,17 @@ def _listen(nodes: Nodes) -> socket.socket | None:
         ) from error
 
 
-def _gather(listener: socket.socket, nodes: Nodes, terms: dict[str, str], deadline: float) -> Followers:
+def _gather(listener: socket.socket, nodes: Nodes, terms: dict[str, str], deadline: float, secret: str) -> Followers:
     followers = Followers(nodes)
     try:
         while free := [rank for rank in range(1, nodes.count) if rank not in followers.links]:
             listener.settimeout(max(0.01, deadline - time.monotonic()))
             try:
-                link = Link(listener.accept()[0], "A caller")
+                link = Link(listener.accept()[0], "A caller", secret, "leader")
             except TimeoutError:
                 raise AdvisorError(
-                    f"Node {free[0]} did not join in time. Start the same command on every node, or raise --timeout."
+                    f"Node {free[0]} did not join in time. Start the same command on every node, with the same "
+                    f"{SECRET_VARIABLE}, or raise --timeout."
                 ) from None
             if hello := _greeting(link):
                 _admit(followers, link, hello, terms, free)
@@ -127,10 +132,12 @@ def _admit(followers: Followers, link: Link, hello: Message, terms: dict[str, st
     link.send("welcome", rank=rank)
 
 
-def _join(nodes: Nodes, terms: dict[str, str], deadline: float) -> Joined:
+def _join(nodes: Nodes, terms: dict[str, str], deadline: float, secret: str) -> Joined:
     while True:
         try:
-            link = Link(socket.create_connection((nodes.address, nodes.port), GREETING_SECONDS), "Node 0")
+            link = Link(
+                socket.create_connection((nodes.address, nodes.port), GREETING_SECONDS), "Node 0", secret, "follower"
+            )
             break
         except OSError as error:
             if time.monotonic() > deadline:
@@ -140,7 +147,11 @@ def _join(nodes: Nodes, terms: dict[str, str], deadline: float) -> Joined:
                 ) from error
             time.sleep(0.25)
     link.send("hello", rank=nodes.rank, terms=terms)
-    answer = link.receive()
+    try:
+        answer = link.receive()
+    except NodeLost as error:
+        link.close()
+        raise AdvisorError(f"{error} Is {SECRET_VARIABLE} the same here as on node 0?") from error
     if answer["kind"] != "welcome":
         link.close()
         raise AdvisorError(answer.get("error") or f"{nodes.address}:{nodes.port} is not an advisor.")

@@ -47,6 +47,14 @@ class TrainsInChildren(AdvisorError):
         self.function, self.count, self.world_size = function, count, world_size
 
 
+class NeedsRanks(AdvisorError):
+    """The script was about to start itself again as other ranks, so the run has to begin again with all of them."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(f"The script trains on {count} devices. Give `--nproc-per-node {count}`.")
+        self.count = count
+
+
 class OutOfTime(Exception):
     """The budget ended while a run was under way."""
 
@@ -207,6 +215,8 @@ class Run:
             self._last_child = time.monotonic()
         elif message["kind"] == "trains":
             self._training_child = message
+        elif message["kind"] == "needs ranks":
+            raise NeedsRanks(message["count"])
         elif message["kind"] == "too much input":
             raise AdvisorError(
                 f"The script reads more than {LARGEST_INPUT_BYTES // 10**6} MB from standard input, which is too much "

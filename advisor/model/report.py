@@ -254,6 +254,15 @@ class Environment(Record):
     isolation: Literal["overlay", "landlock", "mirror"] | None = None
 
 
+class HeldBack(Record):
+    """Something that the script tried to send, and that did not leave the run."""
+
+    host: str
+    request: str
+    times: int
+    """Over all runs."""
+
+
 class Report(Record):
     schema_version: Literal[1] = 1
     kind: Literal["check", "trace", "verify"] = "check"
@@ -280,6 +289,7 @@ class Report(Record):
     preview: bool = False
     """The script asks for a GPU and ran on the CPU, so no fix was tried."""
     notes: list[str] = []
+    held_back: list[HeldBack] = []
     trace_file: str | None = None
     """The Chrome trace, relative to the report's folder."""
     source_digests: dict[str, str] = {}

@@ -21,6 +21,9 @@ class Outcome(Record):
 
     ended: Literal["completed", "stopped", "crashed"]
     error: str | None = None
+    seconds: float = 0
+    our_place: str | None = None
+    """The innermost line of the probe that the error passed through."""
     cut: list[str] = []
     """The loops that were ended early, in order."""
     rank: int = 0

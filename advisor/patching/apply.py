@@ -1,8 +1,5 @@
 """Writes a report's fixes into the user's files, all or none, and takes them out again."""
 
-import base64
-import contextlib
-import json
 import os
 import shutil
 import tempfile
@@ -13,11 +10,11 @@ from pathlib import Path
 from advisor.model.base import AdvisorError
 from advisor.model.job import with_options
 from advisor.model.report import Report, Trial
-from advisor.patching.notebooks import Notebook, is_notebook
-from advisor.patching.project import Project, digest, proof_digest
+from advisor.patching import undoing
+from advisor.patching.project import Project
 from advisor.patching.source import Declined
-
-UNDO_FILE = "undo.json"
+from advisor.patching.undoing import UNDO_FILE, digest_of
+from advisor.patching.whereabouts import project_root
 
 
 @dataclass(frozen=True)
@@ -37,16 +34,15 @@ def apply(report: Report, folder: Path, add: Sequence[str], drop: Sequence[str],
     trials = _chosen(report, add, drop)
     if not trials or not report.root:
         return Change([], [], "", None, measured=True)
-    project = Project(Path(report.root))
-    _refuse_changed_files(report, folder)
+    project = Project(project_root(report, folder))
+    _refuse_changed_files(report, project.root, folder)
     edits = [edit for trial in trials for edit in trial.edits]
     try:
         files = project.patched(edits)
     except Declined as reason:
         raise AdvisorError(f"These fixes cannot be combined: {reason}. Leave one out with --without.") from reason
     if files and not dry_run:
-        record = {file: _way_back(file, project.content(file), content) for file, content in files.items()}
-        (folder / UNDO_FILE).write_text(json.dumps(record), encoding="utf-8")
+        undoing.record(folder, {file: project.content(file) for file in files}, files)
         try:
             _write_all(project.root, files)
         except AdvisorError:
@@ -64,11 +60,12 @@ def apply(report: Report, folder: Path, add: Sequence[str], drop: Sequence[str],
 
 def undo(report: Report, folder: Path, dry_run: bool) -> list[str]:
     """Restore every byte, and return the files restored."""
-    if not report.root or not (folder / UNDO_FILE).exists():
+    if not report.root or not undoing.ways_back(folder):
         return []
-    root, record = Path(report.root), json.loads((folder / UNDO_FILE).read_bytes())
-    originals = {file: content for file in record if (content := _restored(root / file, record[file])) is not None}
-    if edited := [file for file in record if file not in originals]:
+    root = project_root(report, folder)
+    patched = undoing.still_patched(root, folder)
+    originals = {file: content for file, way in patched.items() if (content := way.restored(root / file)) is not None}
+    if edited := [file for file in patched if file not in originals]:
         raise AdvisorError(
             f"{', '.join(edited)} changed after the patch was applied, and undoing would lose that work. "
             f"Nothing was written. `git apply -R {folder / 'fixes.patch'}` takes out only the recommended patch."
@@ -77,24 +74,6 @@ def undo(report: Report, folder: Path, dry_run: bool) -> list[str]:
         _write_all(root, originals)
         (folder / UNDO_FILE).unlink()
     return list(originals)
-
-
-def _way_back(file: str, before: bytes, after: bytes) -> dict[str, str]:
-    return {"before": base64.b64encode(before).decode(), "after": digest(after), "code": proof_digest(file, after)}
-
-
-def _restored(path: Path, way_back: dict[str, str]) -> bytes | None:
-    """The file without the patch, or None if that would lose later work. A notebook keeps its later outputs."""
-    if not path.is_file():
-        return None
-    before, now = base64.b64decode(way_back["before"]), path.read_bytes()
-    if digest(now) in (way_back["after"], digest(before)):
-        return before
-    if not is_notebook(path.name) or _digest_of(path) not in (way_back["code"], proof_digest(path.name, before)):
-        return None
-    notebook = Notebook(now)
-    pairs = zip(notebook.cells, Notebook(before).cells, strict=True)
-    return notebook.with_cells({cell.number: old.lines for cell, old in pairs if cell.lines != old.lines})
 
 
 def _was_tried(trial: Trial) -> bool:
@@ -113,22 +92,15 @@ def _chosen(report: Report, add: Sequence[str], drop: Sequence[str]) -> list[Tri
     return [trial for trial in (*kept, *(t for t in offered if t.rule in add)) if trial.rule not in drop]
 
 
-def _refuse_changed_files(report: Report, folder: Path) -> None:
-    root = Path(report.root or "")
-    changed = [file for file, expected in report.source_digests.items() if _digest_of(root / file) != expected]
-    if changed and (folder / UNDO_FILE).exists():
+def _refuse_changed_files(report: Report, root: Path, folder: Path) -> None:
+    changed = [file for file, expected in report.source_digests.items() if digest_of(root / file) != expected]
+    if any(digest_of(root / file) == way.code for file, way in undoing.ways_back(folder).items()):
         raise AdvisorError("This report has been applied already. `advisor apply --undo` takes it out again.")
     if changed:
         raise AdvisorError(
             f"{', '.join(changed)} changed since the check, so the proof no longer holds. "
             "Nothing was written. Run `advisor check` again."
         )
-
-
-def _digest_of(path: Path) -> str | None:
-    with contextlib.suppress(AdvisorError):  # a notebook that no longer reads has changed
-        return proof_digest(path.name, path.read_bytes()) if path.is_file() else None
-    return None
 
 
 def _write_all(root: Path, files: dict[str, bytes]) -> None:

@@ -219,7 +219,7 @@ class Follower:
             used = [flag for flag in option.flags if any(w.partition("=")[0] == flag for w in self.arguments)]
             if option.given == str(value) and used:
                 return Origin(flag=used[0])
-        if found := self._in_configs(source, node, key, value):
+        if found := self._in_configs(source.code(node), key, value):
             return found
         for option in (option for option in options if option.given is None):
             declaring = self.project.source(option.site.file)
@@ -227,8 +227,8 @@ class Follower:
                 return self.origin(Place(declaring, default.value), value, DEEPEST - 2)
         return None
 
-    def _in_configs(self, source: Source, node: cst.BaseExpression, key: str, value: object) -> Origin | None:
-        code = source.code(node)
+    def _in_configs(self, code: str, key: str, value: object) -> Origin | None:
+        """Of several settings with this key and value, the one whose sections the code names."""
         found = [
             (sum(part in code for part in path), span)
             for file in self.project.configs()

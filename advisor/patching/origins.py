@@ -38,7 +38,7 @@ class Origins(Follower):
         if not given and not any(self._spelled(other, name) for other in self.project.sources()):
             return Change(edits.set_keyword(source, call, name, code))
         entry = f"{source.quoted(name)}: {code}"
-        if given:
+        if given or self.spread_from_a_file(stack, name):
             return Change(edits.surround(source, spreads[-1].value, "{**", f", {entry}}}"))
         literal = self._dictionary_for(source, spreads[0])
         if literal and literal.elements:
@@ -56,8 +56,24 @@ class Origins(Follower):
             return None
         if place := self.keyword(built.stack, name, position if built.supply.kind == "call" else None):
             return self.origin(place, value)
-        node = self.config_node(built)
-        return None if node is None else self.hydra.origin_in(node, name, value)
+        if (node := self.config_node(built)) is not None:
+            return self.hydra.origin_in(node, name, value)
+        spread = self.spread_from_a_file(built.stack, name)
+        return self._in_configs(self._codes_behind(spread), name, value) if spread else None
+
+    def spread_from_a_file(self, stack: Sequence[Site], name: str) -> Place | None:
+        """The call's `**options`, if they may have the keyword from a settings file of the script's."""
+        source = self.project.source(stack[0].file)
+        spreads = [Place(source, arg.value, stack[1:]) for arg in source.call_at(stack[0]).args if arg.star == "**"]
+        paths = (
+            path for file in self.project.configs() for path, *_ in configs.settings_in(file, self.project.text(file))
+        )
+        return spreads[-1] if spreads and any(path[-1] == name for path in paths) else None
+
+    def _codes_behind(self, place: Place, depth: int = 3) -> str:
+        """The expression with those that define it, whose keys tell one section of a file from another."""
+        earlier = self.definitions(place) if depth else ()
+        return " ".join([place.source.code(place.node), *(self._codes_behind(each, depth - 1) for each in earlier)])
 
     def give(self, built: Built, name: str, code: str, position: int | None = None, plain: object = UNKNOWN) -> Change:
         """Pass a keyword in the way that the object gets its others.

@@ -13,7 +13,7 @@ if __name__ in ("__main__", "_advisor_child"):
         "_advisor", os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py")
     )
     assert package
-    sys.modules[package.name] = importlib.util.module_from_spec(package)
+    sys.modules.setdefault(package.name, importlib.util.module_from_spec(package))
     if __name__ == "__main__":
         importlib.import_module("_advisor.probe.server").main(*sys.argv[1:])
     else:

@@ -33,6 +33,8 @@ POOLS = ("multiprocessing.", "concurrent.", "torch.utils.data.")
 FROM_THE_PARENT = ("options", "configs", "sources", "executed", "downloads_read", "changed_environment", "entry")
 """What a recording takes over from the process that parsed the arguments and started the ranks."""
 
+_entered: set[str] = set()
+
 
 @dataclass(frozen=True)
 class Role:
@@ -53,6 +55,7 @@ class Children:
         self.describe_parent: Callable[[], dict[str, Any]] = dict
         when_imported("multiprocessing.process", self._watch_processes)
         when_imported("multiprocessing.spawn", self._reach_fresh_interpreters)
+        when_imported("multiprocessing.forkserver", self._reach_the_fork_server)
 
     def join(self) -> None:
         """As Python does before it exits."""
@@ -81,6 +84,27 @@ class Children:
         @wrap(spawn, "get_preparation_data")
         def _(prepare: Any, name: str) -> Any:
             return prepare(name) | {"advisor": _Entry(self.spec.path, getattr(self._starting, "role", None))}
+
+    def _reach_the_fork_server(self, forkserver: Any) -> None:
+        """It imports the script, from Python 3.14 on, and any module that it is told to preload."""
+
+        @wrap(forkserver.ForkServer, "ensure_running")
+        def _(ensure: Any, server: Any) -> None:
+            if self.spec.rank_function:  # a rank has to import the user's code itself, to have its loops followed
+                server._preload_modules = []
+            ensure(server)
+
+        @wrap(forkserver.util, "spawnv_passfds")
+        def _(start: Any, path: Any, words: list[Any], handles: Any) -> Any:
+            code = words.index("-c") + 1 if "-c" in words else 0
+            if "multiprocessing.forkserver import" in str(words[code]) and not self.spec.rank_function:
+                arguments = BOOTSTRAP, {"arguments": (self.spec.path, None)}, "_advisor_child"
+                words = [
+                    *words[:code],
+                    f"import runpy; runpy.run_path(*{arguments!a}); {words[code]}",
+                    *words[code + 1 :],
+                ]
+            return start(path, words, handles)
 
     def _announce(self, process: Any) -> dict[str, Any] | None:
         """The child's role, in plain values: it is pickled with the process."""
@@ -129,6 +153,9 @@ class _Entry:
 def enter_fresh_child(path: str, fields: dict[str, Any] | None) -> None:
     """Under the spawn and forkserver start methods, nothing of the parent's probe is left."""
     spec, role = Spec.load(path), Role(**fields) if fields else None
+    if path in _entered:  # by the fork server, whose child this is
+        return
+    _entered.add(path)
     protect(spec)
     children = Children(spec)
     if role and role.rank is not None:

@@ -1,22 +1,20 @@
 """Calls back when the script imports a module, so that nothing is imported ahead of it."""
 
 import functools
-import importlib.util
+import importlib
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
 _waiting: dict[str, list[Callable[[Any], None]]] = {}
-_searching: set[str] = set()
 
 
 def when_imported(name: str, callback: Callable[[Any], None]) -> None:
     if name in sys.modules:
         callback(sys.modules[name])
         return
-    if _finder not in sys.meta_path:
-        sys.meta_path.insert(0, _finder)
+    _watch_imports()
     _waiting.setdefault(name, []).append(callback)
 
 
@@ -30,29 +28,25 @@ def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs)
 
+        wrapper.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]  # what `torch.jit` compiles
         setattr(owner, name, wrapper)
 
     return install
 
 
-class _Finder:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _waiting or name in _searching:
-            return None
-        _searching.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            _searching.discard(name)
-        if spec and spec.loader:
+@functools.cache
+def _watch_imports() -> None:
+    """Around all finders. One of our own in `sys.meta_path` is passed over once Comet puts its own in front."""
 
-            @wrap(spec.loader, "exec_module")
-            def _(execute: Any, module: Any) -> None:
-                execute(module)
-                for callback in _waiting.pop(module.__name__, []):
-                    callback(module)
-
+    @wrap(importlib._bootstrap, "_find_spec")
+    def _(find: Any, name: str, *args: Any, **kwargs: Any) -> ModuleSpec | None:
+        spec: ModuleSpec | None = find(name, *args, **kwargs)
+        if name in _waiting and spec and spec.loader:
+            wrap(spec.loader, "exec_module")(_execute_and_call_back)
         return spec
 
 
-_finder = _Finder()
+def _execute_and_call_back(execute: Any, module: Any) -> None:
+    execute(module)
+    for callback in _waiting.pop(module.__name__, []):
+        callback(module)

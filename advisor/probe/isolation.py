@@ -4,19 +4,21 @@ import contextlib
 import getpass
 import os
 import shutil
+import socket
 import sys
 
-from . import landlock, overlay
+from . import landlock, native_calls, overlay
 from .imports import when_imported
 from .mirror import Mirror
 from .redirect import redirect_file_calls
 from .spec import Spec
 
+CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TRITON_HOME")
 UNAVAILABLE = 97
 """Exit status when the kernel refuses the tier. The script has not started."""
 
 
-def enter(spec: Spec) -> None:
+def enter(spec: Spec, to_keeper: socket.socket | None) -> None:
     """The part that children inherit. Call it while there is one thread."""
     try:
         if spec.tier == "overlay":
@@ -26,14 +28,28 @@ def enter(spec: Spec) -> None:
             mirror.build()
             if spec.tier == "landlock":
                 landlock.allow_writes_only_in([*spec.own_folders, "/dev", "/proc"])
+        for path, patched in spec.files.items():
+            _put(patched, path if spec.tier == "overlay" else mirror.for_writing(path, keep=False))
     except OSError as error:
         print(error, file=sys.stderr, flush=True)
         os._exit(UNAVAILABLE)
-    for path, patched in spec.files.items():
-        _put(patched, path if spec.tier == "overlay" else mirror.for_writing(path, keep=False))
+    if to_keeper:
+        with to_keeper:
+            native_calls.hand_over(to_keeper)
+    elif spec.tier != "overlay":
+        _move_caches(mirror)
     os.environ["TMPDIR"] = os.path.join(spec.folder, "tmp")
     _share_compiled_code(spec)
     os.chdir(visible_path(spec, spec.cwd))  # the old working folder lies under the mounts
+
+
+def _move_caches(mirror: Mirror) -> None:
+    """Native code reads what Python downloads. With no keeper to redirect it, the paths have to lead to the mirror."""
+    cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    named = {"XDG_CACHE_HOME": cache, "TRITON_HOME": "~"} | {
+        name: os.environ[name] for name in CACHE_VARIABLES if name in os.environ
+    }
+    os.environ.update({name: mirror.inside(os.path.abspath(os.path.expanduser(path))) for name, path in named.items()})
 
 
 def _put(patched: str | None, path: str) -> None:

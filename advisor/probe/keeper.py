@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -11,8 +12,9 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import running, streams
+from . import native_calls, running, streams
 from .channel import Channel
+from .mirror import Mirror
 from .spec import Spec
 from .starting import FORKS, command
 
@@ -41,7 +43,11 @@ def _start(spec: Spec) -> tuple[int, Callable[[], int]]:
 
 
 def _fork(spec: Spec, channel: Channel, pipe: int | None) -> tuple[int, Callable[[], int]]:
+    ours, theirs = socket.socketpair() if spec.tier == "landlock" else (None, None)
     if child := os.fork():
+        if ours and theirs:
+            theirs.close()
+            threading.Thread(target=native_calls.serve, args=(ours, Mirror(spec)), daemon=True).start()
         return child, lambda: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     try:
         channel.socket.close()
@@ -49,7 +55,7 @@ def _fork(spec: Spec, channel: Channel, pipe: int | None) -> tuple[int, Callable
             os.close(pipe)
         os.setsid()
         _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        running.run_isolated(spec)
+        running.run_isolated(spec, theirs)
     except BaseException:
         traceback.print_exc()
     os._exit(1)

@@ -12,6 +12,13 @@ WRITE_RIGHTS = 0b1_1111_1111_0010  # write, remove, and make each kind of file
 REFER, TRUNCATE = 1 << 13, 1 << 14
 
 
+def is_available() -> bool:
+    try:
+        return system_call("Landlock", CREATE_RULESET, None, 0, 1) > 0
+    except OSError:
+        return False
+
+
 def allow_writes_only_in(folders: list[str]) -> None:
     version = system_call("Landlock", CREATE_RULESET, None, 0, 1)
     rights = WRITE_RIGHTS | REFER * (version >= 2) | TRUNCATE * (version >= 3)

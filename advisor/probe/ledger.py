@@ -6,8 +6,9 @@ from types import FrameType
 from typing import Any
 
 from .dispatch import is_wrapper
+from .faults import PROBE_FOLDER
 from .loops import Loops, Pass
-from .sites import PROBE_FOLDER, Sites
+from .sites import Sites
 
 READERS = ("torch.utils.tensorboard", "tensorboardX", "tqdm", "logging", "torch.distributions")
 """Libraries that read a value on any device. Others, such as optimizers, may do so only on their CPU path."""

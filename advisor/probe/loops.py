@@ -4,11 +4,11 @@ import gc
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import Any
 
+from .faults import safely
 from .instrument import HOOK
 
 LIBRARY_LOOP = "library"
@@ -70,7 +70,6 @@ class Loops:
         self.stack: list[Pass] = []
         self.muted = False
         self.cut: list[str] = []
-        self.faults: list[str] = []
         self._library = Pass(LIBRARY_LOOP)
         self._lead_in: _LeadIn | None = None
         setattr(sys, HOOK, self.watch)
@@ -83,7 +82,7 @@ class Loops:
         if self._lead_in and key == self._lead_in.until:
             self._end_lead_in()
         current = Pass(key)
-        self.safely(self._listener.enter, current)
+        safely(self._listener.enter, current)
         started = perf_counter()
         iterator = iter(iterable)
         current.fetch_seconds = perf_counter() - started
@@ -98,31 +97,20 @@ class Loops:
         self._lead_in = None
         for current in self.stack:  # limits count from the iteration that is under way
             current.done = 1
-            self.safely(self.observer.enter, current)
+            safely(self.observer.enter, current)
 
     @property
     def _listener(self) -> Observer:
         return self._lead_in or self.observer
 
     def library_step(self) -> None:
-        self.safely(self.observer.proceed, self._library)
+        safely(self.observer.proceed, self._library)
         self._library.done += 1
-
-    def safely(self, call: Callable[[Any], Any], argument: Any) -> Any:
-        """A fault of ours is noted for the report, and must not pass for a crash of the script."""
-        try:
-            return call(argument)
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            fault = f"{type(error).__name__} at {os.path.basename(place.filename)}:{place.lineno}: {error}"[:200]
-            if fault not in self.faults and len(self.faults) < 3:
-                self.faults.append(fault)
-            return None
 
     def _follow(self, current: Pass) -> Iterator[Any]:
         self.stack.append(current)
         try:
-            while self.safely(self._listener.proceed, current) is not False:
+            while safely(self._listener.proceed, current) is not False:
                 yield self._fetch(current)
             current.was_cut = True
             self.cut.append(current.key)
@@ -130,7 +118,7 @@ class Loops:
             pass
         finally:
             self.stack.remove(current)
-            self.safely(self._listener.leave, current)
+            safely(self._listener.leave, current)
             current.sources = ()  # lets a loader's workers go when they would have gone
 
     @staticmethod

@@ -1,15 +1,20 @@
 """A private image of the file system: links to the real one, replaced by copies where the script writes."""
 
 import contextlib
+import hashlib
 import os
 import stat
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from os import chmod, listdir, lstat, mkdir, readlink, symlink, unlink, utime  # bound before they are redirected
+from typing import IO
 
 from .spec import Spec
 
-_open = open
+_open, _open_handle = open, os.open
+ALREADY_ROUTED = 0x2000 if sys.platform == "linux" else 0
+"""`O_ASYNC`, which opening a file ignores. With it, a call is not handed to `native_calls.py`."""
 EAGER_ENTRIES = 3000
 MEGABYTE = 1 << 20
 # Per file and in all. Without Landlock a link lets a write from native code through, so more is copied.
@@ -57,24 +62,27 @@ class Mirror:
     def for_reading(self, path: str) -> str:
         """The mirror's path where the script has changed something, else the path as it was given."""
         absolute = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)  # the script may have left
-        if self._is_exempt(absolute):
+        if self.is_exempt(absolute):
             return path
         image = self.inside(os.path.normpath(absolute))
-        return path if _resolve(image) == _resolve(absolute) else image
+        target = _resolve(image)
+        return path if target == _resolve(absolute) or self._link_if_unlisted(target) else image
 
     def for_writing(self, path: str, keep: bool = True, follow: bool = True) -> str:
         """A path in the mirror that is safe to write. `keep` copies the present content first."""
         path = os.path.join(os.getcwd(), path).rstrip(os.sep) or os.sep
         if not path.startswith(self.base + os.sep):
-            if self._is_exempt(path):
+            if self.is_exempt(path):
                 return path
             path = self.inside(os.path.normpath(path))
         folder, name = os.path.split(path)
+        self._link_if_unlisted(_resolve(folder))
         real = self.outside(_resolve(folder))
-        if self._is_exempt(os.path.join(real, name)):
+        if self.is_exempt(os.path.join(real, name)):
             return os.path.join(real, name)
         self._own_folder(real)
         image = os.path.normpath(os.path.join(self.inside(real), name))
+        self._link_if_unlisted(image)
         if not follow or not _is(stat.S_ISLNK, image):
             return image
         target = os.path.join(os.path.dirname(image), readlink(image))
@@ -99,7 +107,7 @@ class Mirror:
         """Whether `path` is one of our links, as opposed to a link that the user made."""
         return _is(stat.S_ISLNK, path) and readlink(path) == self.outside(os.path.abspath(path)) != path
 
-    def _is_exempt(self, path: str) -> bool:
+    def is_exempt(self, path: str) -> bool:
         in_project = (path + os.sep).startswith(self.spec.root + os.sep)
         is_ours = (path + os.sep).startswith(tuple(folder + os.sep for folder in self.spec.own_folders))
         return is_ours or (path.startswith(SHARED_WITH_THE_SYSTEM) and not in_project)
@@ -114,22 +122,46 @@ class Mirror:
         image, parent = self.inside(real), os.path.dirname(real)
         if parent != real:
             self._own_folder(parent)
+            self._link_if_unlisted(image)
             if not (_is(stat.S_ISLNK, image) and _is(stat.S_ISDIR, real)):
                 return
-            unlink(image)
         elif _is(stat.S_ISDIR, image):
             return
         elif os.name == "nt":
             with contextlib.suppress(FileExistsError):
                 mkdir(self.base)
-        mkdir(image)
         try:
             names = listdir(real)
-        except PermissionError:  # we may pass through it, but only by names that we know
-            known = (self.spec.root, self.spec.cwd, os.path.expanduser("~"))
-            names = list({os.path.relpath(path, real).split(os.sep)[0] for path in known} - {".", ".."})
+        except PermissionError:  # we may pass through it by a name that we know
+            names = []
+        with open_routed(self._listing(real), "wb") as listing:
+            listing.write(b"/".join(map(os.fsencode, names)))
+        if parent != real:
+            unlink(image)
+        mkdir(image)
         for name in names:
             self._link(os.path.join(real, name))
+
+    def _link_if_unlisted(self, image: str) -> bool:
+        """What an automounter's folder or an unreadable one holds is missing here, although nobody removed it."""
+        if not image.startswith(self.base + os.sep) or _is(bool, image):
+            return False
+        while not _is(bool, os.path.dirname(image)):
+            image = os.path.dirname(image)
+        folder, name = os.path.split(real := self.outside(image))
+        if not (_is(bool, real) and _is(bool, self._listing(folder))):
+            return False
+        with open_routed(self._listing(folder), "r+b") as listing:
+            if os.fsencode(name) in listing.read().split(b"/"):
+                return False
+            listing.write(b"/" + os.fsencode(name))
+        with contextlib.suppress(FileExistsError):
+            self._link(real)
+        return True
+
+    def _listing(self, folder: str) -> str:
+        """A file with the names that a folder had when it was mirrored."""
+        return os.path.join(self.spec.folder, f"names-{hashlib.sha256(os.fsencode(folder)).hexdigest()}")
 
     def _link(self, real: str) -> None:
         target = self.inside(_resolve(real)) if _is(stat.S_ISLNK, real) else real
@@ -142,9 +174,9 @@ class Mirror:
         status = lstat(real)
         if not stat.S_ISREG(status.st_mode):
             return
-        with _open(real, "rb") as source:
+        with open_routed(real, "rb") as source:
             unlink(image)
-            with _open(image, "wb") as copy:
+            with open_routed(image, "wb") as copy:
                 while keep and (block := source.read(MEGABYTE)):
                     copy.write(block)
         chmod(image, status.st_mode | stat.S_IWUSR)
@@ -158,6 +190,14 @@ class Mirror:
                 with contextlib.suppress(FileNotFoundError):
                     unlink(os.path.join(image, name))
                 symlink(os.path.join(folder, name), os.path.join(image, name))
+
+
+def open_routed(file: str, mode: str) -> IO[bytes]:
+    return _open(file, mode, opener=routed_opener)
+
+
+def routed_opener(path: str, flags: int) -> int:
+    return _open_handle(path, flags | ALREADY_ROUTED, 0o666)
 
 
 def files_in(folder: str) -> Iterator[str]:

@@ -3,7 +3,8 @@
 import sys
 from typing import Any
 
-from .sites import PROBE_FOLDER, Sites
+from .faults import PROBE_FOLDER
+from .sites import Sites
 from .work import tensors_in
 
 MASK_USERS = ("masked_fill", "masked_fill_", "where")

@@ -4,12 +4,15 @@ import contextlib
 import ctypes
 import errno
 import functools
+import itertools
 import os
 import re
 import shutil
+import stat
 import struct
 import sys
 import tempfile
+from collections import deque
 from typing import Any
 
 from .imports import when_imported
@@ -17,7 +20,10 @@ from .landlock import checked, system_call
 from .spec import Spec
 
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
-MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
+MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
+MOST_ENTRIES_LOOKED_AT = 2000
+SOURCE = "advisor"
+"""Marks our overlays in the table of mounts."""
 MOUNT_SETATTR, AT_FDCWD, AT_RECURSIVE, READ_ONLY = 442, -100, 0x8000, 1
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 WRITTEN_ARGUMENT = {"os.mkdir": 0, "os.remove": 0, "os.rmdir": 0, "shutil.rmtree": 0, "sqlite3.connect": 0}
@@ -25,8 +31,11 @@ WRITTEN_ARGUMENT |= {"os.rename": 1, "os.symlink": 1, "os.link": 1, "os.chmod": 
 
 
 def enter(spec: Spec) -> None:
+    for path in (spec.root, spec.cwd, os.path.expanduser("~")):
+        os.path.exists(os.path.join(path, "."))  # an automounter mounts it now, in time to be made read-only
+    foreign = _with_another_owner(spec) if os.geteuid() else []
     _unshare()
-    _mount("none", "/", None, MS_REC | MS_PRIVATE)
+    _mount("none", "/", None, MS_REC | MS_SLAVE)  # later mounts of an automounter reach us, and ours reach nobody
     _set_read_only("/", True, AT_RECURSIVE)
     for folder in spec.own_folders:
         _mount(folder, folder, None, MS_BIND)
@@ -39,6 +48,35 @@ def enter(spec: Spec) -> None:
     for path in (os.path.expanduser("~"), "/tmp", *spec.writable):
         with contextlib.suppress(OSError):  # it stays read-only, and a write there is refused by name
             _cover(spec, path)
+    for path in foreign:
+        _try_to_write(path)
+
+
+def _with_another_owner(spec: Spec) -> list[str]:
+    """One writable folder and file for each other owner or group. A user namespace knows only our own."""
+    found: dict[tuple[int, int, bool], str] = {}
+    pending, seen = deque([spec.cwd, spec.root, *spec.files]), 0
+    while pending and (seen := seen + 1) < MOST_ENTRIES_LOOKED_AT:
+        with contextlib.suppress(OSError):
+            status = os.lstat(path := pending.popleft())
+            is_folder = stat.S_ISDIR(status.st_mode)
+            if is_folder:
+                with os.scandir(path) as entries:
+                    pending += [entry.path for entry in itertools.islice(entries, MOST_ENTRIES_LOOKED_AT // 10)]
+            is_cheap = is_folder or (stat.S_ISREG(status.st_mode) and status.st_size < 1 << 20)
+            if is_cheap and (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()) and os.access(path, os.W_OK):
+                found.setdefault((status.st_uid, status.st_gid, is_folder), path)
+    return list(found.values())
+
+
+def _try_to_write(path: str) -> None:
+    try:
+        if os.path.isdir(path):
+            os.rmdir(tempfile.mkdtemp(dir=path))
+        else:
+            os.close(os.open(path, os.O_WRONLY))
+    except OSError as error:
+        raise OSError(f"{path} belongs to another group or user, so an overlay cannot take writes to it") from error
 
 
 def cover_writes_on_demand(spec: Spec) -> None:
@@ -101,10 +139,10 @@ def _cover(spec: Spec, path: str, even_if_writable: bool = False) -> None:
     folder = os.path.realpath(path)
     while not os.path.isdir(folder):
         folder = os.path.dirname(folder)
-    # A project under /dev/shm is writable without having been covered.
-    uncovered = even_if_writable and folder.startswith("/dev/") and not _within(folder, _overlays)
-    if not uncovered and not os.statvfs(folder).f_flag & os.ST_RDONLY:
-        return
+    if not os.statvfs(folder).f_flag & os.ST_RDONLY:
+        is_shared = _within(folder, ["/proc"] if even_if_writable else ["/dev", "/proc"])
+        if is_shared or _within(folder, spec.own_folders) or _is_covered(folder):
+            return
     mounts = [point for point in _mount_points() if not _within(point, spec.own_folders)]
     top = _highest_coverable(folder, mounts)
     if top == "/":
@@ -112,7 +150,16 @@ def _cover(spec: Spec, path: str, even_if_writable: bool = False) -> None:
     _overlay(spec, top, [point for point in mounts if point != top and _within(point, [top])])
 
 
-_overlays: list[str] = []
+def _is_covered(folder: str) -> bool:
+    """Of a writable folder. It is not, under /dev/shm or on a mount that came after the run began."""
+    if (device := os.stat(folder).st_dev) not in _overlay_devices:  # another process of the run may have covered it
+        with open("/proc/self/mountinfo", "rb") as table:
+            ours = (line.split()[2].split(b":") for line in table if b" - overlay " + SOURCE.encode() in line)
+            _overlay_devices.update(os.makedev(*map(int, numbers)) for numbers in ours)
+    return device in _overlay_devices
+
+
+_overlay_devices: set[int] = set()
 
 
 def _within(path: str, folders: list[str]) -> bool:
@@ -157,10 +204,9 @@ def _overlay(spec: Spec, top: str, inner_mounts: list[str]) -> None:
 
         kept = {point: pinned(point) for point in (*inner_mounts, *spec.own_folders) if _within(point, [top])}
         options = f"lowerdir={pinned(top)},upperdir={pinned(upper)},workdir={pinned(work)},userxattr,volatile"
-        _mount("overlay", top, "overlay", 0, options)
+        _mount(SOURCE, top, "overlay", 0, options)
         for point, source in sorted(kept.items()):
             _mount(source, point, None, MS_BIND | MS_REC)
-    _overlays.append(top)
     with contextlib.suppress(OSError):
         os.chdir(os.getcwd())
 

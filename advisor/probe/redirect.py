@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .imports import when_imported
-from .mirror import Mirror
+from .mirror import Mirror, routed_opener
 
+OPENER_POSITION = 8
 Route = Callable[..., str]
 """From a path, and the call's arguments, to the path to use."""
 
@@ -57,13 +58,14 @@ def redirect_file_calls(mirror: Mirror) -> None:
 
     shutil.rmtree, os.rmdir = unlink_or(shutil.rmtree), unlink_or(os.rmdir)
     for owner in (builtins, io):
-        _route(owner, "open", file=by_mode)
+        _route(owner, "open", file=by_mode, adjust=_marked_as_routed)
     _route(os, "open", path=by_flags)
     _route(os, "lstat", path=look)
+    _route(os, "readlink", path=look)
     _route(shutil, "rmtree", path=entry)
     _route(os, "symlink", src=None, dst=entry)
     _route(os, "link", src=change, dst=entry)
-    for name in ("stat", "access", "listdir", "scandir", "chdir"):
+    for name in ("stat", "access", "listdir", "scandir", "chdir", "statvfs", "listxattr", "getxattr"):
         _route(os, name, path=read)
     for name in ("mkdir", "remove", "unlink", "rmdir"):
         _route(os, name, path=entry)
@@ -76,7 +78,13 @@ def redirect_file_calls(mirror: Mirror) -> None:
     when_imported("safetensors.torch", lambda module: _route(module, "save_file", tensors=None, filename=overwrite))
 
 
-def _route(owner: Any, name: str, /, **parameters: Route | None) -> None:
+def _marked_as_routed(args: list[Any], kwargs: dict[str, Any]) -> None:
+    """A loader opens thousands of files a second, and the keeper need not look at them again."""
+    if len(args) < OPENER_POSITION and not kwargs.get("opener"):
+        kwargs["opener"] = routed_opener
+
+
+def _route(owner: Any, name: str, /, adjust: Callable[..., None] | None = None, **parameters: Route | None) -> None:
     """Wrap `owner.name`, whose leading parameters are `parameters`."""
     original = getattr(owner, name, None)
     if original is None:
@@ -100,6 +108,8 @@ def _route(owner: Any, name: str, /, **parameters: Route | None) -> None:
                 positional[position] = rerouted(route, args[position], args, kwargs)
             elif route and parameter in kwargs:
                 named[parameter] = rerouted(route, kwargs[parameter], args, kwargs)
+        if adjust:
+            adjust(positional, named)
         return original(*positional, **named)
 
     wrapper = staticmethod(redirected)  # like a built-in, it must not bind when a class holds it

@@ -1,6 +1,7 @@
 """Runs the script in this process, or in the ranks that this process starts."""
 
 import os
+import socket
 import sys
 import tempfile
 from typing import Any, NoReturn
@@ -15,8 +16,8 @@ from .starting import SLEEPING_THREADS
 GATHERS_FACTS = ("scout", "survey", "gate")
 
 
-def run_isolated(spec: Spec) -> NoReturn:
-    isolation.enter(spec)
+def run_isolated(spec: Spec, to_keeper: socket.socket | None = None) -> NoReturn:
+    isolation.enter(spec, to_keeper)
     if spec.launches_ranks:
         ranks.launch(spec, run)
     run(spec)

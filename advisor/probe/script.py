@@ -11,9 +11,9 @@ from typing import Any
 
 from ..notebook import cells
 from . import kernel
+from .faults import PROBE_FOLDER
 from .imports import wrap
 from .isolation import visible_path
-from .sites import PROBE_FOLDER
 from .spec import Spec
 
 

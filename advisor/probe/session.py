@@ -10,7 +10,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NoReturn
 
-from . import isolation, ranks, script
+from . import faults, isolation, network, ranks, script
 from .channel import Channel
 from .frameworks import follow_frameworks
 from .instrument import Compiler
@@ -32,6 +32,7 @@ class Session:
         self.pid = os.getpid()
         self._finishing = threading.RLock()
         self.entry = spec.target
+        self.our_place: str | None = None
         self.rank, self.is_parent = rank or 0, rank is None
         self.inherited: dict[str, Any] = {}
         """What the process that started this rank had recorded by then."""
@@ -55,6 +56,7 @@ class Session:
         except BaseException as error:
             sys.settrace(None)
             if not (isinstance(error, SystemExit) and not error.code):
+                self.our_place = faults.our_place(error)
                 self.finish("crashed", script.describe(error))
         self.finish("completed")
 
@@ -69,7 +71,8 @@ class Session:
         result = self.loops.observer.result()
         for key in self.inherited.keys() & result.keys():
             result[key] = _merged(result[key], self.inherited[key])
-        result.update(ended=ended, error=error, cut=self.loops.cut, rank=self.rank, faults=self.loops.faults)
+        result.update(ended=ended, error=error, cut=self.loops.cut, rank=self.rank, faults=faults.noted)
+        result.update(our_place=self.our_place, seconds=perf_counter() - self.started)
         if self.spec.mode == "scout" and ended != "stopped":
             result["missed_gpu"] = missed_gpu(self.sites)
         path = os.path.join(self.spec.folder, f"result{self.rank}.json")
@@ -87,7 +90,7 @@ class Session:
                 with contextlib.suppress(Exception):
                     stream.flush()  # type: ignore[union-attr]
             if os.getpid() == self.pid:
-                self.loops.safely(self.loops.observer.close, ended)
+                faults.safely(self.loops.observer.close, ended)
                 self.save(ended, error)
                 self.channel.send("done", failed=ended == "crashed")
                 self.channel.wait()  # other ranks may still need this one
@@ -100,6 +103,7 @@ class Session:
 def protect(spec: Spec) -> None:
     """What every interpreter of a run needs, observed or not."""
     isolation.guard(spec)
+    network.guard(spec)
     switch_off_services(spec)
     follow_frameworks(spec)
     ranks.meet_in_private(spec)

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from .faults import PROBE_FOLDER
 from .isolation import real_path
 from .spec import Spec
 
-PROBE_FOLDER = os.path.dirname(__file__)
 _NOT_THE_USERS = (PROBE_FOLDER + os.sep, os.path.realpath(sysconfig.get_path("stdlib")) + os.sep)
 
 Site = dict[str, Any]

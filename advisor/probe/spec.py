@@ -18,6 +18,10 @@ class Spec:
     """The run's own scratch."""
     port: int
     token: str
+    relay: str
+    """The URL of the launcher's proxy, which decides what may leave the run."""
+    proxy_variables: dict[str, str]
+    """They send the requests of other programs through the relay."""
     tier: str
     downloads: str
     """A tree, laid out by absolute path, of what the first run downloaded."""

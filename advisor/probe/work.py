@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from . import machine
+from .faults import safely
 from .imports import when_imported, wrap
 from .loops import Loops
 
@@ -55,12 +56,12 @@ class Work:
         self.open.append(event)
         self.loops.muted = True
         for listener in self.before:
-            self.loops.safely(listener, event)
+            safely(listener, event)
 
     def _end(self, result: Any = None) -> None:
         self.open[-1].result = result
         for listener in self.after:
-            self.loops.safely(listener, self.open[-1])
+            safely(listener, self.open[-1])
         self.open.pop()
         self.loops.muted = bool(self.open)
 

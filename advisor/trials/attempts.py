@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from advisor.engine.outcomes import Candidate
+from advisor.engine.outcomes import Candidate, RuleFailed
 from advisor.engine.rule import Fix
 from advisor.launch.run import OutOfTime, RunFailed
 from advisor.model.report import GateResult, Measurement, Trial, TrialState
@@ -30,6 +30,8 @@ class Attempt:
     gate: GateResult | None = None
     seconds: float = 0
     budget_needed: float | None = None
+    error: str | None = None
+    """In its rule's own code."""
 
     @property
     def rule(self) -> str:
@@ -37,6 +39,10 @@ class Attempt:
 
     def ends(self, state: TrialState, reason: str) -> None:
         self.state, self.reason, self.budget_needed = state, reason, None
+
+    def fails(self, failure: RuleFailed) -> None:
+        self.error = str(failure)
+        self.ends("rejected", f"Its rule has an error. {failure}")
 
     def clash_with(self, others: list["Attempt"]) -> str | None:
         return next((o.rule for o in others if self.rule in o.fix.replaces or o.rule in self.fix.replaces), None)
@@ -91,6 +97,8 @@ class Budget:
             yield
         except Declined as reason:
             attempt.ends("rejected", f"It cannot be combined with the fixes kept: {reason}.")
+        except RuleFailed as failure:
+            attempt.fails(failure)
         except SideFailed as failure:
             blamed = "" if failure.side else "The script without it could not be timed. "
             attempt.ends("rejected" if failure.side else "inconclusive", f"{blamed}{failure}")

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-import psutil
-
 from advisor.engine.evidence import Probed
 from advisor.engine.rule import Fix
 from advisor.features.shortening import carrying_loops
+from advisor.launch import host
 from advisor.launch.launcher import Launcher
 from advisor.model.base import Edit
 from advisor.model.job import Job
@@ -56,8 +55,8 @@ class Bench:
             return 1
         seen = self.probed.scouting
         on_card = (seen.device_capacity_bytes or 0) // (2 * (seen.peak_device_bytes or 0) + CONTEXT_BYTES)
-        on_host = psutil.virtual_memory().available // (2 * seen.peak_bytes + CONTEXT_BYTES)
-        return max(1, min(RUNS_AT_ONCE, psutil.cpu_count() or 1, on_card, on_host))
+        on_host = host.available_memory() // (2 * seen.peak_bytes + CONTEXT_BYTES)
+        return max(1, min(RUNS_AT_ONCE, host.usable_cores(), on_card, on_host))
 
     @property
     def start_seconds(self) -> float:
@@ -201,7 +200,7 @@ def edits_of(fixes: Sequence[Fix]) -> list[Edit]:
 def can_alternate(launcher: Launcher, scouting: Scouting, plan: Plan, survey: Survey | None) -> bool:
     """Not where two copies would not fit, or where steps wait on outside I/O, which no pause holds up."""
     ranks = survey.settings.world_size if survey and survey.settings else 1
-    fits_host = 2.4 * ranks * scouting.peak_bytes < psutil.virtual_memory().available
+    fits_host = 2.4 * ranks * scouting.peak_bytes < host.available_memory()
     fits_gpu = 2.6 * (scouting.peak_device_bytes or 0) <= 0.9 * (scouting.device_capacity_bytes or 0)
     loaders = [loader for loader in survey.loaders if loader.in_step] if survey else []
     fetches = [loader.dataset.fetch if loader.dataset else None for loader in loaders]

@@ -1,7 +1,6 @@
 """What a fix costs beside its speed: time at the start, and memory. Each function gives a reason, or None."""
 
-import psutil
-
+from advisor.launch import host
 from advisor.model.report import Measurement
 from advisor.model.scouting import Plan
 
@@ -31,7 +30,7 @@ def uncertain_start(plan: Plan, measured: Measurement) -> str | None:
 
 def too_much_memory(original_bytes: int, measured: Measurement) -> str | None:
     added = measured.after_memory_bytes - original_bytes
-    allowed = max(10**9, 0.05 * psutil.virtual_memory().total)
+    allowed = max(10**9, 0.05 * host.total_memory())
     return f"It needs {added / 10**9:.1f} GB more memory." if added > allowed else None
 
 

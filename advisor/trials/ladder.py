@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from advisor.engine.outcomes import RuleFailed
 from advisor.engine.rule import Fix
 from advisor.launch.run import OutOfTime, RunFailed
 from advisor.model.report import Measurement
@@ -36,7 +37,7 @@ class Ladder:
     def climb(self, attempts: list[Attempt]) -> None:
         if together := self._worth_bundling(attempts):
             self.progress(f"Trying {', '.join(attempt.rule for attempt in together)} together")
-            with contextlib.suppress(OutOfTime, RunFailed):
+            with contextlib.suppress(OutOfTime, RunFailed, RuleFailed):
                 self._try_bundle(together)
         waiting = [attempt for attempt in attempts if attempt not in self.rungs]
         for index, attempt in enumerate(waiting):
@@ -49,7 +50,11 @@ class Ladder:
 
     def passes_gate(self, attempt: Attempt) -> bool:
         """A fix that agrees in a job whose end the gate cannot reach becomes opt-in, and passes as such."""
-        attempt.gate = self.bench.check(self.kept, attempt.fix)
+        try:
+            attempt.gate = self.bench.check(self.kept, attempt.fix)
+        except RuleFailed as failure:
+            attempt.fails(failure)
+            return False
         failed = [check for check in attempt.gate.checks if not check.passed]
         if [check.name for check in failed] == [WHOLE_JOB] and attempt.fix.effect != "training":
             is_opted_for, attempt.opt_in_because = (

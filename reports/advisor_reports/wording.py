@@ -109,11 +109,22 @@ def gaps(report: Report) -> list[str]:
     """A line each on what this report cannot vouch for."""
     lines = [
         _out_of_budget(report),
+        *_held_back(report),
         _rules_in("not measured", "Not measured here", report),
         _rules_in("error", "Rules that failed with an error", report),
         f"Isolation was {ISOLATION['mirror']}." if report.environment.isolation == "mirror" else "",
     ]
     return [line for line in lines if line]
+
+
+def _held_back(report: Report) -> list[str]:
+    requests: dict[str, list[str]] = {}
+    for each in report.held_back:
+        requests.setdefault(each.host, []).append(f"`{each.request}`")
+    return [
+        f"Not sent to {host}, and so not timed: {', '.join(listed)}. `--allow-host {host}` lets them through."
+        for host, listed in requests.items()
+    ]
 
 
 def _rules_in(state: RuleState, label: str, report: Report) -> str:

@@ -169,6 +169,15 @@ def _set_count(
     if count == loader.workers or (origin and _may_move(evidence, origin, count, settings)):
         visible = place and place.source is source and source.scope(place.node) is source.scope(call)
         code = edits.operand(source, place.node) if place and visible else None
+        if (
+            not place
+            and not loader.by_trainer
+            and (spread := evidence.origins.spread_from_a_file(loader.stack, "num_workers"))
+        ):
+            is_plain = len([arg for arg in call.args if arg.star == "**"]) == 1 and not source.find(
+                cst.Call, spread.node
+            )
+            code = f"{edits.operand(source, spread.node)}[{source.quoted('num_workers')}]" if is_plain else None
         is_configured = loader.supply.kind != "call" or evidence.origins.config_node(loader) is not None
         is_literal = (visible and isinstance(place.node, cst.Integer)) if place else is_configured
         change = origin.set_to(count) if origin and count != loader.workers else Change()

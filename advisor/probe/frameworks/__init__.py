@@ -2,14 +2,18 @@
 
 from functools import partial
 
+from ..faults import hook_library
 from ..imports import when_imported
 from ..spec import Spec
 from . import huggingface, hydra, lightning
 
 
 def follow_frameworks(spec: Spec) -> None:
-    for package in lightning.PACKAGES:
-        when_imported(package, partial(lightning.follow, spec))
-    when_imported("transformers.trainer", partial(huggingface.follow, spec))
     when_imported("hydra._internal.hydra", hydra.run_once)
-    when_imported("hydra._internal.utils", hydra.let_errors_through)
+    hook_library("hydra._internal.utils", hydra.let_errors_through)
+    for package in (*lightning.PACKAGES, *lightning.FABRIC_PACKAGES):
+        hook_library(f"{package}.strategies.launchers.subprocess_script", partial(lightning.ask_for_ranks, spec))
+    if spec.mode != "bare":
+        for package in lightning.PACKAGES:
+            hook_library(package, partial(lightning.follow, spec))
+        hook_library("transformers.trainer", partial(huggingface.follow, spec))

@@ -1,28 +1,54 @@
 """Lightning's loops over epochs, training batches and evaluation batches."""
 
 import math
+import os
 from typing import Any
 
+from ..channel import Channel
 from ..imports import wrap
 from ..spec import Spec
 from .followed import COUNTERS, EPOCH, STEP, Followed, evaluation_key, must_reach_everything
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+FABRIC_PACKAGES = ("lightning.fabric", "lightning_fabric")
 
 
 def follow(spec: Spec, package: Any) -> None:
+    """Before version 2, the loops had no underscore, and a loop of its own went over evaluation batches."""
     loops, fit = package.loops, _Fit(spec)
-    wrap(loops._FitLoop, "run")(fit.run)
-    wrap(loops._FitLoop, "on_advance_start")(fit.begin_epoch)
-    wrap(loops._FitLoop, "on_run_end")(fit.end)
-    wrap(loops._TrainingEpochLoop, "run")(fit.run_epoch)
-    wrap(loops._TrainingEpochLoop, "on_advance_end")(fit.end_step)
-    wrap(loops._TrainingEpochLoop, "_should_check_val_fx")(fit.should_validate)
-    for owner, step in ((loops._EvaluationLoop, "_evaluation_step"), (loops._PredictionLoop, "_predict_step")):
+    mark = "_" if hasattr(loops, "_FitLoop") else ""
+    epochs, steps, evaluations, predictions = (
+        getattr(loops, f"{mark}{name}Loop") for name in ("Fit", "TrainingEpoch", "Evaluation", "Prediction")
+    )
+    wrap(epochs, "run")(fit.run)
+    wrap(epochs, "on_advance_start")(fit.begin_epoch)
+    wrap(epochs, "on_run_end")(fit.end)
+    wrap(steps, "run")(fit.run_epoch)
+    wrap(steps, "on_advance_end")(fit.end_step)
+    wrap(steps, "_should_check_val_fx")(fit.should_validate)
+    batches = (
+        [(evaluations, "_evaluation_step"), (predictions, "_predict_step")]
+        if mark
+        else [(loops.EvaluationEpochLoop, "advance"), (loops.PredictionEpochLoop, "advance")]
+    )
+    for owner, step in zip((evaluations, predictions), batches, strict=True):
         evaluation = _Evaluation(spec, fit)
         wrap(owner, "reset")(evaluation.begin)
-        wrap(owner, step)(evaluation.step)
+        wrap(*step)(evaluation.step)
         wrap(owner, "on_run_end")(evaluation.end)
+
+
+def ask_for_ranks(spec: Spec, module: Any) -> None:
+    """Lightning would start the other ranks as programs that we do not see. It leaves that to torchrun, or to us."""
+
+    @wrap(module._SubprocessScriptLauncher, "_call_children_scripts")
+    def _(start: Any, launcher: Any) -> None:
+        if launcher.num_processes == 1:
+            return start(launcher)  # type: ignore[no-any-return]
+        channel = Channel(spec, "child")
+        channel.send("needs ranks", count=launcher.num_processes)
+        channel.wait()
+        os._exit(0)
 
 
 class _Fit:
@@ -35,7 +61,12 @@ class _Fit:
     def run(self, run: Any, loop: Any) -> None:
         self.epochs, self.shortened = None, False
         steps = loop.epoch_loop
-        updates = [steps.automatic_optimization.optim_progress, steps.manual_optimization.optim_step_progress]
+        automatic, manual = (
+            (steps.batch_loop.optimizer_loop, steps.batch_loop.manual_loop)
+            if hasattr(steps, "batch_loop")
+            else (steps.automatic_optimization, steps.manual_optimization)
+        )
+        updates = [automatic.optim_progress, manual.optim_step_progress]
         COUNTERS[STEP] = [steps.batch_progress, steps.scheduler_progress, *updates]
         COUNTERS[EPOCH] = [loop.epoch_progress, *COUNTERS[STEP]]
         try:
@@ -93,8 +124,9 @@ class _Evaluation:
 
     def begin(self, reset: Any, loop: Any) -> None:
         # Several loaders run one after the other, and a cut would lose the later ones' metrics.
-        if len(loop.max_batches) == 1 and not loop.trainer.sanity_checking:
-            self.batches = Followed(self.spec, evaluation_key(self.fit.epochs, self.fit.steps), loop.max_batches[0])
+        lengths = loop._get_max_batches() if hasattr(loop, "_get_max_batches") else loop.max_batches
+        if len(lengths) == 1 and not loop.trainer.sanity_checking:
+            self.batches = Followed(self.spec, evaluation_key(self.fit.epochs, self.fit.steps), lengths[0])
             self.batches.advance()
         reset(loop)
 

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..imports import when_imported, wrap
+from ..faults import hook_library
+from ..imports import wrap
 from ..sites import Sites
-from .lightning import PACKAGES
+from .lightning import FABRIC_PACKAGES, PACKAGES
 from .supply import stack_outside, supply_of
 
 Fact = dict[str, Any]
-FULL_PRECISIONS = ("32-true", "no")
+FULL_PRECISIONS = ("32-true", "32", "no")
 WATCHED = (
     *("precision", "mixed_precision", "bf16", "fp16", "tf32", "torch_compile", "optim", "use_cpu"),
     *("benchmark", "deterministic", "detect_anomaly", "strategy", "ddp_find_unused_parameters"),
@@ -23,12 +24,12 @@ class Owners:
         self.in_use: list[Fact] = []
         self._built: dict[int, tuple[Any, Fact]] = {}
         for package in PACKAGES:
-            when_imported(package, self._watch_lightning)
-        for package in ("lightning.fabric", "lightning_fabric"):
-            when_imported(package, self._watch_fabric)
-        when_imported("transformers.trainer", self._watch_trainer)
-        when_imported("transformers.training_args", self._watch_arguments)
-        when_imported("accelerate.accelerator", self._watch_accelerate)
+            hook_library(package, self._watch_lightning)
+        for package in FABRIC_PACKAGES:
+            hook_library(package, self._watch_fabric)
+        hook_library("transformers.trainer", self._watch_trainer)
+        hook_library("transformers.training_args", self._watch_arguments)
+        hook_library("accelerate.accelerator", self._watch_accelerate)
 
     def place_of(self, settings: Any) -> Fact:
         """The stack and the supply of the call that made a framework's settings."""

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from ..sites import PROBE_FOLDER, Site, Sites
+from ..faults import PROBE_FOLDER
+from ..sites import Site, Sites
 
 REBUILDERS = ("prepare_data_loader", "skip_first_batches", "_update_dataloader")
 """Accelerate's and Lightning's functions that make a loader anew from their `dataloader`."""

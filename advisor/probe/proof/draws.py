@@ -78,6 +78,9 @@ class FixedDraws:
         loading = torch.utils.data.dataloader
         wrap(torch.nn.functional, "dropout")(_scaled)
         wrap(torch.nn.functional, "scaled_dot_product_attention")(_attend)
+        # `torch.jit` knows a native function by its identity.
+        attention = torch.nn.functional.scaled_dot_product_attention
+        torch.jit._builtins._register_builtin(attention, "aten::scaled_dot_product_attention")
         wrap(torch.amp.GradScaler, "__init__")(_start_low)
         wrap(loading.DataLoader, "__iter__")(self._begin_pass)
         wrap(loading._BaseDataLoaderIter, "_reset")(self._reset)
