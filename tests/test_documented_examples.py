@@ -44,8 +44,9 @@ def test_the_readme_checks_and_patches_a_script(project):
     assert "gc.collect" not in (project / "train.py").read_text()
 
 
-def test_the_readme_tests_as_ci_does():
-    (line,) = [block for block in blocks("README.md", "") if "pytest" in block]
+@pytest.mark.parametrize("word", ["advisor demo", "pytest -n 2 --dist"])
+def test_ci_runs_the_readmes_line(word):
+    (line,) = [block for block in blocks("README.md", "") if word in block]
     ci = (ROOT / ".ci" / "run").read_text().replace(" --quiet", "").splitlines()
     assert all(command in ci for command in line.strip().split(" && "))
 

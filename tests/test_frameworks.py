@@ -120,9 +120,9 @@ ACCELERATE = """
 """
 
 
-@pytest.fixture(scope="module")
-def launcher():
-    with Launcher(None, timeout=120) as shared:
+@pytest.fixture(scope="module", params=["overlay", "landlock"])
+def launcher(request):
+    with Launcher(request.param, timeout=120) as shared:
         shared.preload([*PRELOADABLE[:3], "lightning", "pytorch_lightning", "transformers.trainer", "accelerate"])
         yield shared
 
@@ -385,3 +385,10 @@ def test_a_trainer_that_demands_a_gpu_is_previewed(lab, script, options, found):
     probe = lab.probe(script.format(options=options), parts_py=SLOW_DATA)
     assert [(sync.site.line, sync.name) for sync in probe.evidence.survey.preview.syncs] == [(6, "item")]
     assert {rule for rule in ("amp", "tf32", "pin-memory") if probe.findings(rule)} == found
+
+
+def test_lightning_with_two_devices_is_run_as_two_ranks(lab):
+    script = LIGHTNING.format(package="lightning.pytorch", count=64, options="max_epochs=3, devices=2", saving="")
+    evidence = lab.probe(script, parts_py=SLOW_DATA).evidence
+    assert (evidence.job.ranks, evidence.settings.world_size, evidence.plan.epochs) == (2, 2, 3)
+    assert evidence.survey.ended == "completed"

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import threading
 import time
@@ -15,13 +14,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-import advisor
 from advisor.launch.launcher import Launcher
 from advisor.model.job import Job
 from advisor.probing import Prober
 from harness import snapshot, write
-
-ORDINARY_USER = 54321
+from ordinary_user import as_ordinary_user, environment
 
 # Each line either works on the run's own copy, or is refused. None may reach the real files.
 DAMAGE = """
@@ -89,27 +86,6 @@ def places():
     yield near, far
     for tree in (near, far):
         shutil.rmtree(tree)
-
-
-def as_ordinary_user(trees):
-    """The interpreter and options with which to run as a user other than root."""
-    if os.geteuid() != 0:
-        pytest.skip("the tests already run as an ordinary user")
-    for path in (path for tree in trees for path in (tree, *tree.rglob("*"))):
-        os.chown(path, ORDINARY_USER, ORDINARY_USER, follow_symlinks=False)
-    options = {"user": ORDINARY_USER, "group": ORDINARY_USER, "extra_groups": []}
-    for python in (sys.executable, f"/usr/bin/python3.{sys.version_info.minor}"):
-        try:
-            subprocess.run([python, "-c", "import advisor, psutil"], env=environment(trees[0]), check=True, **options)
-        except (OSError, subprocess.CalledProcessError):
-            continue
-        return python, options
-    pytest.skip("an ordinary user cannot read this interpreter or this checkout")
-
-
-def environment(near):
-    search = os.pathsep.join([str(Path(advisor.__file__).parents[1]), sysconfig.get_path("purelib")])
-    return os.environ | {"HOME": str(near / "home"), "TMPDIR": str(near / "scratch"), "PYTHONPATH": search}
 
 
 def processes_of(near):

@@ -130,3 +130,22 @@ def test_without_fork_scripts_and_ranks_run_in_the_mirror(tmp_path, monkeypatch)
         assert sorted(printed(launcher, Job("train.py", (), job.cwd, job.root, ranks=2))) == ["False:0", "False:1"]
     assert (job.cwd / "kept.txt").read_text() == "old"
     assert not launcher.scratch.exists()
+
+
+@pytest.mark.parametrize("tier", ["overlay", "landlock", "mirror"])
+def test_what_a_fork_server_imports_is_isolated(tmp_path, monkeypatch, tier):
+    """From Python 3.14 on it is the default, and imports the script itself."""
+    logging = "import pathlib\nwith open(pathlib.Path.home() / 'log.txt', 'a') as log:\n    log.write('imported ')\n"
+    script = """
+if __name__ == "__main__":
+    import multiprocessing
+    multiprocessing.set_forkserver_preload(["__main__", "logs"])
+    child = multiprocessing.get_context("forkserver").Process(target=int)
+    child.start(), child.join()
+    print(child.exitcode, open(log.name).read())
+"""
+    monkeypatch.setenv("HOME", str(write(tmp_path / "home", log_txt="old ")))
+    job = job_in(tmp_path / "project", logging + script, logs_py=logging)
+    with Launcher(tier, 60) as launcher:
+        assert printed(launcher, job) == ["0", "old", "imported", "imported", "imported"]
+    assert (tmp_path / "home/log.txt").read_text() == "old "

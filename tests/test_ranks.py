@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from advisor.launch import link
 from advisor.launch.follower import Follower
 from advisor.launch.launcher import Launcher, free_port
 from advisor.launch.leader import Leader
-from advisor.launch.nodes import Followers, meet
+from advisor.launch.nodes import Followers, Joined, meet
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job, Nodes
 from advisor.probing import Prober
@@ -207,3 +208,47 @@ def test_a_node_that_falls_silent_is_given_up(monkeypatch):
         node = link.Link(socket.create_connection(frozen.getsockname()), "Node 1", "", "leader")
         with Followers(None, {1: node}), pytest.raises(link.NodeLost, match="Node 1 has been silent"):
             node.receive()
+
+
+def test_only_a_node_with_the_secret_can_join(tmp_path):
+    options = ["--budget", 0, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    script = BY_TORCHRUN + "    assert 'ADVISOR_SECRET' not in os.environ\n"
+
+    def node(rank, secret, *own):
+        folder, env = write(tmp_path / f"{rank}{secret}", script), os.environ | {"ADVISOR_SECRET": secret}
+        return advisor("check", *options, "--node-rank", rank, *own, "train.py", cwd=folder, env=env)
+
+    with ThreadPoolExecutor() as pool:
+        leader = pool.submit(node, 0, "right")
+        wrong, without = node(1, "wrong"), node(1, "")
+        assert wrong.returncode == without.returncode == 1 and "Is ADVISOR_SECRET the same" in wrong.stderr
+        assert "Warning" in without.stderr and "Warning" not in wrong.stderr
+        assert node(1, "right", "--isolation", "landlock").returncode == leader.result().returncode == 0
+
+
+@pytest.mark.parametrize("forgery", ["another secret", "played again", "sent back"])
+def test_a_forged_line_is_never_taken(forgery):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        follower = link.Link(socket.create_connection(listener.getsockname()), "Node 0", "right", "follower")
+        secret, role = {"another secret": ("wrong", "leader"), "sent back": ("right", "follower")}.get(
+            forgery, ("right", "leader")
+        )
+        leader = link.Link(listener.accept()[0], "Node 1", secret, role)
+    if forgery == "played again":
+        leader.send("start")
+        assert follower.receive()["kind"] == "start"
+        leader._sent = iter([0])
+    leader.send("start")
+    with pytest.raises(link.NodeLost, match="has another ADVISOR_SECRET"):
+        follower.receive()
+    leader.close(), follower.close()
+
+
+def test_node_0_cannot_choose_a_followers_isolation(tmp_path):
+    job = Job("train.py", (), write(tmp_path, "pass"), tmp_path)
+    request = {"run": "0", "files": {}, "arguments": [], "preview": False, "writable": [], "forks": False}
+    with Launcher("landlock", 60) as launcher:
+        follower = Follower(Joined(None, 1), launcher, job)
+        follower._on_start(request | {"mode": "bare", "settings": {}, "options": {"tier": "mirror"}})
+        with follower.runs["0"] as run:
+            assert json.loads((run.folder / "spec.json").read_text())["tier"] == "landlock"

@@ -72,7 +72,8 @@ class Origins(Follower):
 
     def _codes_behind(self, place: Place, depth: int = 3) -> str:
         """The expression with those that define it, whose keys tell one section of a file from another."""
-        earlier = self.definitions(place) if depth else ()
+        names = (Place(place.source, name, place.callers) for name in place.source.find(cst.Name, place.node))
+        earlier = (each for part in (place, *names) for each in self.definitions(part)) if depth else ()
         return " ".join([place.source.code(place.node), *(self._codes_behind(each, depth - 1) for each in earlier)])
 
     def give(self, built: Built, name: str, code: str, position: int | None = None, plain: object = UNKNOWN) -> Change:

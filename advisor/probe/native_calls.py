@@ -60,9 +60,20 @@ ON_ARM = {
     276: RENAME,
 }
 ON_X86 = {
-    257: OPEN, 262: STAT._replace(result=(2, 144)), 332: STATX, 137: STATFS, 269: ACCESS, 439: ACCESS,
-    258: ENTRY, 263: ENTRY, 264: RENAME, 316: RENAME, 82: Call("move", (0, 1), False),
-    2: Call("open", (0,), False), 4: Call("look", (0,), False, result=(1, 144)), 21: Call("look", (0,), False),
+    257: OPEN,
+    262: STAT._replace(result=(2, 144)),
+    332: STATX,
+    137: STATFS,
+    269: ACCESS,
+    439: ACCESS,
+    258: ENTRY,
+    263: ENTRY,
+    264: RENAME,
+    316: RENAME,
+    82: Call("move", (0, 1), False),
+    2: Call("open", (0,), False),
+    4: Call("look", (0,), False, result=(1, 144)),
+    21: Call("look", (0,), False),
     **dict.fromkeys((83, 84, 87), Call("entry", (0,), False)),
 }
 MACHINES = {"x86_64": (0xC000003E, 317, ON_X86), "aarch64": (0xC00000B7, 277, ON_ARM)}

@@ -1,4 +1,7 @@
+import json
+
 import pytest
+import yaml
 
 SCRIPT = """
 import random, time
@@ -106,3 +109,24 @@ def test_a_keyword_never_clashes_with_options_that_only_a_gpu_gets(lab):
 def test_a_call_that_also_builds_an_unsafe_loader_is_declined(lab):
     loader = "held = Slow(); held.file = open(__file__); loader, _ = [DataLoader(each, 4) for each in (data, held)]"
     assert "open handle" in lab.probe(script(loader=loader)).findings("loader-stall")[0].declined
+
+
+SECTIONS = {"train": {"batch_size": 4, "num_workers": 0}, "test": {"batch_size": 8, "num_workers": 0}}
+
+
+@pytest.mark.parametrize(
+    ("form", "call", "extra"),
+    [
+        ("yaml", 'DataLoader(data, **settings["train"])', {}),
+        ("json", "DataLoader(data, **options)", {"persistent_workers": False, "pin_memory": False}),
+        ("yaml", 'DataLoader(data, **{**options, "drop_last": True})', {}),
+        ("json", "DataLoader(data, **dict(options))", {}),
+    ],
+)
+def test_workers_are_set_in_the_scripts_own_settings_file(lab, form, call, extra):
+    text = (json.dumps if form == "json" else yaml.safe_dump)(SECTIONS | {"train": SECTIONS["train"] | extra})
+    reading = f'import yaml; settings = yaml.safe_load(open("settings.{form}")); options = settings["train"]'
+    probe = lab.probe(script(loader=f"{reading}; loader = {call}"), **{f"settings_{form}": text})
+    workers = probe.fix("loader-stall").workers
+    settings = yaml.safe_load(probe.proven("loader-stall", f"settings.{form}"))
+    assert (settings["train"]["num_workers"], settings["test"]["num_workers"]) == (workers, 0)

@@ -232,7 +232,8 @@ class Scout(Observer):
         is_configured = any(name.startswith(FRAMEWORK_VARIABLES) for name, _ in changed)
         settings = self.session.settings
         names = settings["preloadable"] + ([] if is_configured else settings.get("frameworks", []))
-        return [name for name in names if name in sys.modules]
+        files = {name: getattr(sys.modules[name], "__file__", None) or "" for name in names if name in sys.modules}
+        return [name for name, file in files.items() if not self.session.sites.user_file(file)]
 
     def result(self) -> dict[str, Any]:
         self.device_clock.settle()
