@@ -7,33 +7,19 @@ from typing import Any
 
 from pydantic import Field
 
-from advisor import folders
-from advisor.check import run_check
-from advisor.jobs import job_for
+from advisor.commands.check import run_check
+from advisor.commands.invocation import Invocation
+from advisor.commands.trace import run_trace
+from advisor.commands.verify import VerifyRequest, run_verify
+from advisor.inputs.jobs import job_for
+from advisor.inputs.settings import CheckSettings, settings_for
 from advisor.model.base import AdvisorError
-from advisor.model.job import Tier
+from advisor.model.job import Job, Tier
 from advisor.model.profile import ModelProfile
 from advisor.model.report import Report, Speedup, Verified
 from advisor.patching import apply as patching
 from advisor.patching.apply import Change
-from advisor.settings import settings_for
-from advisor.trace import run_trace
-from advisor.verifying import Request, run_verify
-
-__all__ = [
-    "AdvisorError",
-    "Change",
-    "ModelProfile",
-    "Result",
-    "Verified",
-    "analyze_trace",
-    "apply",
-    "check",
-    "load",
-    "profile",
-    "undo",
-    "verify",
-]
+from advisor.store import folders
 
 PathLike = str | os.PathLike[str]
 
@@ -81,19 +67,9 @@ def check(
 
     An option that is None comes from `[tool.advisor]`, or else has the command's default.
     """
-    given = {"budget": budget, "timeout": timeout, "select": select, "ignore": ignore, "isolation": isolation}
-    settings = settings_for(Path.cwd(), allow_host=allow_host, nproc_per_node=nproc_per_node, **given)
-    report, folder = run_check(
-        job_for(os.fspath(script), _words(arguments, "arguments"), module, settings.nproc_per_node),
-        out=Path(out) if out else None,
-        budget=settings.budget,
-        timeout=settings.timeout,
-        select=settings.select,
-        ignore=settings.ignore,
-        isolation=settings.isolation,
-        allowed_hosts=settings.allow_host,
-        progress=progress,
-    )
+    limits = {"budget": budget, "timeout": timeout, "isolation": isolation, "nproc_per_node": nproc_per_node}
+    asked = _invocation(out, progress, select=select, ignore=ignore, allow_host=allow_host, **limits)
+    report, folder = run_check(_job(script, arguments, module, asked), asked)
     if report.interrupted:
         raise KeyboardInterrupt(f"What was measured so far is in {folder}.")
     return _result(report, folder)
@@ -117,18 +93,10 @@ def verify(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Verified:
     """Prove that a patch file, or the working tree against a git revision, keeps the result of the whole job."""
-    given = {"budget": budget, "timeout": timeout, "isolation": isolation, "nproc_per_node": nproc_per_node}
-    settings = settings_for(Path.cwd(), allow_host=allow_host, **given)
-    report, folder = run_verify(
-        job_for(os.fspath(script), _words(arguments, "arguments"), module, settings.nproc_per_node),
-        Request(None if patch is None else Path(patch), against, _words(allow, "allow"), timing),
-        out=Path(out) if out else None,
-        budget=settings.budget,
-        timeout=settings.timeout,
-        isolation=settings.isolation,
-        allowed_hosts=settings.allow_host,
-        progress=progress,
-    )
+    limits = {"budget": budget, "timeout": timeout, "isolation": isolation, "nproc_per_node": nproc_per_node}
+    asked = _invocation(out, progress, allow_host=allow_host, **limits)
+    request = VerifyRequest(None if patch is None else Path(patch), against, _words(allow, "allow"), timing)
+    report, folder = run_verify(_job(script, arguments, module, asked), request, asked)
     assert report.verification
     return report.verification.answer(folder.resolve())
 
@@ -137,7 +105,9 @@ def analyze_trace(*traces: PathLike, out: PathLike | None = None) -> Result:
     """Report on what torch.profiler has written: a file, a log folder, or one file for each rank."""
     if not traces:
         raise AdvisorError("Give at least one trace.")
-    return _result(*run_trace([Path(trace) for trace in traces], Path(out) if out else None))
+    return _result(
+        *run_trace([Path(trace) for trace in traces], Invocation(CheckSettings(), Path(out) if out else None))
+    )
 
 
 def load(folder: PathLike | None = None) -> Result:
@@ -167,9 +137,17 @@ def undo(report: Result | PathLike | None = None, *, dry_run: bool = False) -> l
 
 def profile(model: Any, example: Any, *, backward: bool = False, steps: int = 10) -> ModelProfile:
     """Time a model in this process. A tuple as `example` gives its positional arguments, and a dict its keywords."""
-    from advisor.model_profiling import profile_model  # imports torch
+    from advisor.gather.model_profiling import profile_model
 
     return profile_model(model, example, backward, steps)
+
+
+def _invocation(out: PathLike | None, progress: Callable[[str], None], **given: Any) -> Invocation:
+    return Invocation(settings_for(Path.cwd(), **given), Path(out) if out else None, progress)
+
+
+def _job(script: PathLike, arguments: Sequence[object], module: bool, asked: Invocation) -> Job:
+    return job_for(os.fspath(script), _words(arguments, "arguments"), module, asked.settings.nproc_per_node)
 
 
 def _result(report: Report, folder: Path) -> Result:

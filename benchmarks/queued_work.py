@@ -14,7 +14,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-SIMULATOR = Path(__file__).parents[1] / "tests" / "simulated_gpu.py"
+SIMULATOR = Path(__file__).parents[1] / "tests" / "support" / "simulated_gpu.py"
 LARGEST_ERROR = 0.02
 BUDGET = 25
 SCRIPT = """

@@ -17,10 +17,11 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from advisor.compare import set_up
+from advisor.commands.compare import set_up
 from advisor.launch.launcher import Launcher
 from advisor.model.job import Job
 from advisor.model.scouting import Timing
+from advisor.probe.orders import ClockOrders, LoopTiming
 
 # All of a step's work is in its passes, so eleven take 1.10 times as long as ten.
 CNN = """
@@ -95,12 +96,11 @@ def verdicts(folder, passes, runs, seconds, beside=contextlib.nullcontext):
 def clock_cost(folder):
     (folder / "train.py").write_text(GAPS)
     key = "train.py||step|1"
-    pace = {"warm": 2, "stride": 6, "limit": 600, "length": None}
-    settings = {"unit": key, "loops": {key: pace}, "idle_steps": 0, "open_ended": [], "alternate": False}
+    orders = ClockOrders(unit=key, loops={key: LoopTiming(warm=2, stride=6, limit=600)})
     gaps = []
     with Launcher(None, 120) as launcher:
         for _ in range(3):
-            with launcher.start(Job("train.py", (), folder, folder), "clock", settings) as run:
+            with launcher.start(Job("train.py", (), folder, folder), orders) as run:
                 run.wait()
                 assert run.recordings(Timing)[0].units
                 gaps.append(float(run.output("stdout")))

@@ -11,9 +11,9 @@ from torch import nn
 
 import advisor
 from advisor.model.report import Report
-from harness import write
+from advisor.testing import write
+from harness import ROOT
 
-ROOT = Path(__file__).parents[1]
 SAVED = ROOT / "tests" / "data" / "report-v1"
 WASTEFUL = """
     import gc
@@ -97,15 +97,30 @@ def test_profile_counts_memory_and_leaves_the_model_as_it_was():
     assert torch.equal(stream, torch.get_rng_state()) and not nn.modules.module._global_forward_hooks
 
 
-@pytest.mark.parametrize("first", ["import advisor.check", "from advisor import check", "import advisor"])
-def test_check_is_a_function_and_still_a_module(first):
-    program = f"""{first}
-import advisor, sys
-assert callable(advisor.check) and callable(advisor.check) and "torch" not in sys.modules
-from advisor.check import run_check
-assert advisor.check.run_check is run_check
+def test_check_is_a_plain_function_and_needs_no_torch():
+    program = """
+import advisor, inspect, sys
+from advisor import check
+assert inspect.isfunction(check) and advisor.check is check and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from advisor.engine import Cost, Declined, Evidence, Fix, NotApplicable, NotMeasured, Problem, Rule, rule",
+        "from advisor.analysis import Assumption, DifferentiatedOnce, Place, Program, SetOnce, require",
+        "from advisor.patching import edits",
+        "from advisor.model.recording import Loader, Survey",
+        "from advisor.model.report import Report",
+        "from advisor.engine.pages import catalogue",
+        "from advisor.cli import main",
+        "from advisor.probe.collector import Collector, Event, Site",
+    ],
+)
+def test_a_documented_path_can_be_the_first_import(line):
+    subprocess.run([sys.executable, "-c", line], check=True)
 
 
 def test_the_published_schema_is_current():

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from advisor.testing import write
 from cuda_scripts import PRODUCTS, RUNNING_SUM, SCRIPTS, SMALL, save_recording, script
-from harness import advisor, snapshot, write
+from harness import advisor, snapshot
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU, and this machine has none")
 

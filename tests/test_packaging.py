@@ -4,11 +4,9 @@ import os
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
-from harness import write
-
-ROOT = Path(__file__).parents[1]
+from advisor.testing import write
+from harness import ROOT
 
 
 def test_a_wheel_runs_a_check(tmp_path):

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from advisor.analysis import require
-from advisor.engine.evidence import Evidence, NotApplicable, NotMeasured
+from advisor.analysis.evidence import CollectorFailed, Evidence, NotApplicable, NotMeasured
+from advisor.engine.definition import Fix, Problem, Rule, error_text
 from advisor.engine.ignoring import is_ignored, protected_line
-from advisor.engine.rule import Fix, Problem, Rule, error_text
 from advisor.model.base import Site
 from advisor.model.recording import Observed
 from advisor.model.report import Finding, RuleOutcome, RuleState
@@ -60,6 +60,8 @@ def diagnose(rules: Sequence[Rule], evidence: Evidence) -> Diagnosis:
             state, reason = "not applicable", str(error)
         except (NotMeasured, Declined) as error:
             state, reason = "not measured", str(error)
+        except CollectorFailed as error:
+            state, reason = "error", str(error)
         except (Exception, SystemExit) as error:
             state, reason = "error", error_text(error)
         outcomes.append(RuleOutcome(rule=each.id, title=each.title, why=each.why, state=state, reason=reason))

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from advisor.engine.definition import Rule
 from advisor.engine.discovery import all_rules
-from advisor.engine.rule import Rule
 
 HEAD = """# Rules
 

@@ -21,8 +21,8 @@ BRIEF_LOOP_SECONDS = 0.05
 """Cutting a loop may break the script, which is not worth risking for less than this."""
 
 
-def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
-    """None if no step was seen. `whole` are the loops that the script cannot do without any iteration of."""
+def plan_from(scouting: Scouting, uncut_loops: set[str]) -> Plan | None:
+    """None if no step was seen. `uncut_loops` are the loops that the script cannot do without any iteration of."""
     loops = {key: loop for key, loop in scouting.loops.items() if loop.iterations}
     if scouting.error:  # a pass that crashed says nothing of the loop's length
         loops = {key: loop.model_copy(update={"passes": []}) for key, loop in loops.items()}
@@ -37,7 +37,9 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
     cycle = _cycle_of(trained)
     steady = _steady(_without_first_ending(trained, loops[step]) if tunes and cycle == 1 else trained, cycle)
     plans = {
-        key: _plan_loop(loop, role, steady if key == step else None, _can_cut(key, loop, whole), key in scouting.cut)
+        key: _plan_loop(
+            loop, role, steady if key == step else None, _can_cut(key, loop, uncut_loops), key in scouting.cut
+        )
         for key, loop in loops.items()
         if (role := _role(key, nest, epoch, scouting.paths))
     }
@@ -58,15 +60,15 @@ def plan_from(scouting: Scouting, whole: set[str]) -> Plan | None:
         if regular and epoch
         else None,
         job_steps=_job_steps(scouting, loops[step], plans[step], plans[epoch] if epoch else None),
-        whole=sorted(whole),
+        uncut_loops=sorted(uncut_loops),
         compiles=scouting.compiles,
         tunes_each_shape=tunes,
         first_step_seconds=trained[0].seconds,
     )
 
 
-def _can_cut(key: str, loop: Loop, whole: set[str]) -> bool:
-    return key not in whole and (loop.site is not None or key in TRAINER_LOOPS)
+def _can_cut(key: str, loop: Loop, uncut_loops: set[str]) -> bool:
+    return key not in uncut_loops and (loop.site is not None or key in TRAINER_LOOPS)
 
 
 def _step_nest(paths: list[WorkPath], kind: str, loops: dict[str, Loop], crashed: bool) -> list[str]:
@@ -129,7 +131,7 @@ def _plan_loop(
 
 def _length(loop: Loop) -> int | None:
     passes = [each for each in loop.passes if each.trained] or loop.passes
-    lengths = {each.length for each in passes if each.whole} or {each.length for each in passes}
+    lengths = {each.length for each in passes if not each.was_cut} or {each.length for each in passes}
     return lengths.pop() if len(lengths) == 1 else None
 
 

@@ -2,11 +2,10 @@
 
 import base64
 import contextlib
-from collections.abc import Callable
 from dataclasses import replace
 
 from advisor.launch.downloads import keep_downloads
-from advisor.launch.launcher import Launcher
+from advisor.launch.launcher import Among, Launcher
 from advisor.launch.leader import RECORDING
 from advisor.launch.link import Message, NodeLost
 from advisor.launch.nodes import Joined
@@ -15,18 +14,8 @@ from advisor.model.base import AdvisorError
 from advisor.model.job import Job
 from advisor.model.scouting import Scouting
 from advisor.patching.project import proof_digest
-from advisor.probe.server import remove_tree
-from advisor.settings import Settings
-
-FROM_THE_LEADER = ("nodes", "master_address", "master_port", "override_seeds")
-"""All that node 0 may say about a run. How it is isolated is this node's own choice."""
-
-
-def follow(joined: Joined, job: Job, settings: Settings, stdin: int | None, progress: Callable[[str], None]) -> None:
-    progress(f"Following node 0, as node {joined.rank}")
-    limits = settings.isolation, settings.timeout
-    with Launcher(*limits, allowed_hosts=settings.allow_host, stdin=stdin, progress=progress) as launcher:
-        Follower(joined, launcher, job).serve()
+from advisor.probe.orders import from_json
+from advisor.probe.process.server import remove_tree
 
 
 class Follower:
@@ -78,10 +67,10 @@ class Follower:
         job = replace(self.job, arguments=tuple(request["arguments"]), files=files, preview=request["preview"])
         self.launcher.writable = request["writable"]
         self.launcher.start_forking(request["forks"])
-        options = {name: value for name, value in request["options"].items() if name in FROM_THE_LEADER}
-        options["node_rank"] = self.rank
-        self.runs[request["run"]] = self.launcher.start(job, request["mode"], request["settings"], **options)
-        if request["mode"] == "scout":
+        # How the run is isolated is not among what node 0 can say.
+        orders, among = from_json(request["orders"]), Among(**request["among"] | {"node_rank": self.rank})
+        self.runs[request["run"]] = self.launcher.start(job, orders, request["override_seeds"], among)
+        if orders.mode == "scout":
             self.scouts.add(request["run"])
 
     def _on_wait(self, request: Message) -> Message | None:

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,8 +22,10 @@ from advisor.launch.run import Run, TierUnavailable
 from advisor.launch.traffic import Traffic, way_through
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job, Tier
-from advisor.probe import landlock
-from advisor.probe.starting import FORKS, SLEEPING_THREADS, command
+from advisor.probe.isolation import landlock
+from advisor.probe.orders import Orders
+from advisor.probe.process.starting import FORKS, SLEEPING_THREADS, command
+from advisor.probe.spec import Spec
 
 PRELOADABLE = ["torch", "numpy.random", "torch._dynamo", "torchvision", "scipy", "pandas", "sklearn", "sympy"]
 """Packages that are slow to import, and do nothing on import that depends on the script."""
@@ -32,6 +35,16 @@ FRAMEWORKS = ["hydra", "accelerate", "lightning", "pytorch_lightning", "transfor
 
 LONGEST_SCRATCH_PATH = 30
 """Loaders make sockets in the temporary folder, and a socket's path has about 100 characters at most."""
+
+
+@dataclass(frozen=True)
+class Among:
+    """Where the ranks of a run meet, and this node's place among the others."""
+
+    master_port: int
+    master_address: str = "127.0.0.1"
+    nodes: int = 1
+    node_rank: int = 0
 
 
 class Launcher:
@@ -153,7 +166,7 @@ class Launcher:
     def require_same_files(self, digests: dict[str, str]) -> None:
         """Refuse to go on if another node has other content in one of these files. Here there is no other."""
 
-    def start(self, job: Job, mode: str, settings: dict[str, Any], **options: Any) -> Run:
+    def start(self, job: Job, orders: Orders, override_seeds: bool = False, among: Among | None = None) -> Run:
         folder = self.scratch / str(next(self._numbers))
         (folder / "tmp").mkdir(parents=True)
         files: dict[str, str | None] = {}
@@ -163,35 +176,36 @@ class Launcher:
             files[str((job.root / name).resolve())] = None if content is None else str(folder / f"patched{number}")
         run = self._new_run(folder, 0 if job.rank_function else job.ranks)
         run.progress = self.progress
-        spec = {
-            "mode": mode,
-            "target": job.target,
-            "is_module": job.is_module,
-            "arguments": job.arguments,
-            "cwd": str(job.cwd),
-            "root": str(job.root),
-            "folder": str(folder),
-            "port": run.port,
-            "token": run.token,
-            "relay": self._relay.url,
-            "proxy_variables": self._relay.variables,
-            "tier": self.tiers[0],
-            "downloads": str(self.downloads),
-            "compiled": str(self.compiled),
-            "tapes": str(self.tapes),
-            "writable": self.writable,
-            "files": files,
-            "hidden_variables": list(self._added),
-            "stdin": self.stdin and str(self.stdin),
-            "ranks": 1 if job.rank_function else job.ranks,
-            "rank_function": job.rank_function,
-            "master_port": free_port(),
-            "preview": job.preview,
-            "settings": settings,
-            "shares_cores": self._shares_cores,
-        }
-        (folder / "spec.json").write_text(json.dumps(spec | options), encoding="utf-8")
-        self._send(self._warm if self._warm and self._forking else self._cold, {"run": str(folder / "spec.json")})
+        spec = Spec(
+            orders=orders,
+            target=job.target,
+            is_module=job.is_module,
+            arguments=list(job.arguments),
+            cwd=str(job.cwd),
+            root=str(job.root),
+            folder=str(folder),
+            port=run.port,
+            token=run.token,
+            relay=self._relay.url,
+            proxy_variables=self._relay.variables,
+            tier=self.tiers[0],
+            downloads=str(self.downloads),
+            compiled=str(self.compiled),
+            tapes=str(self.tapes),
+            writable=self.writable,
+            files=files,
+            hidden_variables=list(self._added),
+            stdin=str(self.stdin) if self.stdin else None,
+            ranks=1 if job.rank_function else job.ranks,
+            rank_function=job.rank_function,
+            as_torchrun=job.as_torchrun,
+            **vars(among or Among(free_port())),
+            preview=job.preview,
+            override_seeds=override_seeds,
+            shares_cores=self._shares_cores,
+        )
+        spec.save()
+        self._send(self._warm if self._warm and self._forking else self._cold, {"run": spec.path})
         return run
 
     def _new_run(self, folder: Path, ranks: int) -> Run:

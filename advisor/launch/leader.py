@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from advisor.launch.launcher import Launcher, free_port
+from advisor.launch.launcher import Among, Launcher, free_port
 from advisor.launch.link import Link, Message, NodeLost
 from advisor.launch.nodes import Followers
 from advisor.launch.run import POLL_SECONDS, Run, RunFailed, State, TierUnavailable
@@ -18,6 +18,7 @@ from advisor.launch.traffic import Traffic
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job, Tier
 from advisor.model.report import HeldBack
+from advisor.probe.orders import Orders, to_json
 
 RECORDING = re.compile(r"(result|trace)\d+\.json")
 
@@ -28,7 +29,7 @@ class TierUnavailableThere(TierUnavailable):
     """A follower has moved on to its next tier, and the run can be tried again."""
 
 
-class Request:
+class Question:
     """One question to every follower. Answers to earlier ones, which were given up, are passed over."""
 
     def __init__(self, links: Iterable[Link], kind: str, **fields: Any) -> None:
@@ -61,7 +62,7 @@ class SharedRun(Run):
     traffic: Traffic
 
     def wait(self) -> State:
-        request, here = Request(self.links, "wait", run=self.folder.name, timeout=self.timeout), None
+        request, here = Question(self.links, "wait", run=self.folder.name, timeout=self.timeout), None
         self.begin_waiting()
         while (request.open or not here) and not self.failed:
             here = here or self.poll([link.socket for link in request.open])
@@ -83,7 +84,7 @@ class SharedRun(Run):
         super().resume()
 
     def end(self) -> None:
-        request = Request(self.links, "end", run=self.folder.name)
+        request = Question(self.links, "end", run=self.folder.name)
         super().end()
         with contextlib.suppress(NodeLost):  # the next question will say so
             self.traffic.on_other_nodes = [
@@ -91,7 +92,7 @@ class SharedRun(Run):
             ]
 
     def _ask(self, kind: str) -> list[Message]:
-        return Request(self.links, kind, run=self.folder.name).all_answers()
+        return Question(self.links, kind, run=self.folder.name).all_answers()
 
 
 def _encoded(content: bytes | None) -> str | None:
@@ -105,14 +106,14 @@ class Leader(Launcher):
 
     def preload(self, packages: list[str]) -> None:
         super().preload(packages)
-        Request(self.links, "preload", packages=packages).all_answers()
+        Question(self.links, "preload", packages=packages).all_answers()
 
     def share_cores(self, sharing: bool) -> None:
         super().share_cores(sharing)
-        Request(self.links, "share_cores", sharing=sharing).all_answers()
+        Question(self.links, "share_cores", sharing=sharing).all_answers()
 
     def take_input(self) -> bool:
-        there = Request(self.links, "take_input").all_answers()
+        there = Question(self.links, "take_input").all_answers()
         return super().take_input() or any(answer["is_new"] for answer in there)
 
     def fall_back(self, error: TierUnavailable) -> None:
@@ -120,22 +121,21 @@ class Leader(Launcher):
             super().fall_back(error)
 
     def require_same_files(self, digests: dict[str, str]) -> None:
-        Request(self.links, "compare", digests=digests).all_answers()
+        Question(self.links, "compare", digests=digests).all_answers()
 
-    def start(self, job: Job, mode: str, settings: dict[str, Any], **options: Any) -> Run:
-        address = self.nodes.address
-        options |= {"nodes": self.nodes.count, "master_address": address, "master_port": free_port(address)}
-        run = super().start(replace(job, ranks=job.ranks // self.nodes.count), mode, settings, **options)
-        request = Request(
+    def start(self, job: Job, orders: Orders, override_seeds: bool = False, among: Among | None = None) -> Run:
+        among = Among(free_port(self.nodes.address), self.nodes.address, self.nodes.count)
+        run = super().start(replace(job, ranks=job.ranks // self.nodes.count), orders, override_seeds, among)
+        request = Question(
             self.links,
             "start",
             run=run.folder.name,
             arguments=job.arguments,
             files={name: _encoded(content) for name, content in job.files.items()},
             preview=job.preview,
-            mode=mode,
-            settings=settings,
-            options=options,
+            orders=to_json(orders),
+            override_seeds=override_seeds,
+            among=vars(among),
             writable=self.writable,
             forks=self.forks,
         )
@@ -150,7 +150,3 @@ class Leader(Launcher):
         run = SharedRun(folder, ranks, self.timeout, self.deadline)
         run.links, run.traffic = self.links, self.traffic
         return run
-
-
-def launcher_for(followers: Followers | None, tier: Tier | None, timeout: float, **options: Any) -> Launcher:
-    return Leader(followers, tier, timeout, **options) if followers else Launcher(tier, timeout, **options)

@@ -5,7 +5,7 @@ import os
 import threading
 from pathlib import Path
 
-from advisor.probe.streams import COMPLETE, LARGEST_INPUT_BYTES
+from advisor.probe.process.streams import COMPLETE, LARGEST_INPUT_BYTES
 
 FIRST_BYTE_SECONDS = 0.1
 

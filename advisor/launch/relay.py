@@ -26,7 +26,7 @@ from urllib.parse import urlsplit
 import trustme
 
 from advisor.launch.traffic import Traffic, is_a_read
-from advisor.probe.network import PASSES, READING_METHODS, REQUEST_LINE
+from advisor.probe.isolation.network import PASSES, READING_METHODS, REQUEST_LINE
 
 PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 TRUST_VARIABLES = (
@@ -149,8 +149,8 @@ class _Handler(BaseHTTPRequestHandler):
         is_trusted, body = self.server.traffic.trusts(host, port), bytearray()
         for block in self._body():
             body += block if is_trusted or len(body) < LONGEST_READ_BYTES else b""
-        is_whole = len(body) < LONGEST_READ_BYTES and "websocket" not in self.headers.get("Upgrade", "").lower()
-        if is_trusted or (is_whole and is_a_read(self.command, url.path, bytes(body))):
+        can_be_judged = len(body) < LONGEST_READ_BYTES and "websocket" not in self.headers.get("Upgrade", "").lower()
+        if is_trusted or (can_be_judged and is_a_read(self.command, url.path, bytes(body))):
             self._forward(url.geturl(), bytes(body))
         else:
             self.server.traffic.hold_request(host, port, self.command, url.path)

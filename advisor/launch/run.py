@@ -11,15 +11,16 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 import psutil
 
 from advisor.model.base import AdvisorError
 from advisor.model.scouting import Outcome
-from advisor.probe.isolation import UNAVAILABLE
-from advisor.probe.server import remove_tree
-from advisor.probe.streams import LARGEST_INPUT_BYTES
+from advisor.probe.isolation.tiers import UNAVAILABLE
+from advisor.probe.process.channel import Message
+from advisor.probe.process.server import remove_tree
+from advisor.probe.process.streams import LARGEST_INPUT_BYTES
 
 Recording = TypeVar("Recording", bound=Outcome)
 State = Literal["paused", "done"]
@@ -67,7 +68,7 @@ class Run:
         self.failed = False
         self._own_ranks = not ranks
         self._children: Counter[str] = Counter()
-        self._training_child: dict[str, Any] | None = None
+        self._training_child: Message | None = None
         self._last_child = math.inf
         self._others: set[socket.socket] = set()
         self.timeout, self.deadline = timeout, deadline
@@ -102,7 +103,7 @@ class Run:
     def poll(self, also: Sequence[socket.socket] = ()) -> State | None:
         """A moment of waiting, which ends early when one of `also` can be read."""
         if self._training_child:
-            self._hand_over(self._training_child["function"], self._training_child["world_size"])
+            self._hand_over(self._training_child.function, self._training_child.ranks)
         if self.failed or 0 < self.ranks <= len(self._states):
             return "paused" if set(self._states.values()) == {"paused"} and not self.failed else "done"
         if self.deadline is not None and time.monotonic() > self.deadline:
@@ -195,38 +196,38 @@ class Run:
                     raise RunFailed(f"Rank {self._scripts[connection]} died.{self._last_words()}")
                 continue
             for line in lines:
-                self._handle(connection, json.loads(line))
+                self._handle(connection, Message(**json.loads(line)))
 
-    def _handle(self, connection: socket.socket, message: dict[str, Any]) -> None:
-        self._heard, self._in_tail = time.monotonic(), message["kind"] == "idle"
-        self._has_worked |= message["kind"] in ("alive", "paused", "idle")
-        if message["kind"] == "hello" and message["role"] == "keeper":
-            self._keeper, self._keeper_process = connection, psutil.Process(message["pid"])
-        elif message["kind"] == "hello" and message["role"] == "script":
-            self._scripts[connection] = message["rank"]
-        elif message["kind"] == "hello":
+    def _handle(self, connection: socket.socket, message: Message) -> None:
+        self._heard, self._in_tail = time.monotonic(), message.kind == "idle"
+        self._has_worked |= message.kind in ("alive", "paused", "idle")
+        if message.kind == "hello" and message.role == "keeper":
+            self._keeper, self._keeper_process = connection, psutil.Process(message.pid)
+        elif message.kind == "hello" and message.role == "script":
+            self._scripts[connection] = message.rank
+        elif message.kind == "hello":
             self._others.add(connection)
-        elif message["kind"] == "rank":
+        elif message.kind == "rank":
             self.ranks += 1
-        elif message["kind"] == "child":
-            self._children[message["function"]] += 1
+        elif message.kind == "child":
+            self._children[message.function] += 1
             self._last_child = math.inf
-        elif message["kind"] == "child started":
+        elif message.kind == "child started":
             self._last_child = time.monotonic()
-        elif message["kind"] == "trains":
+        elif message.kind == "trains":
             self._training_child = message
-        elif message["kind"] == "needs ranks":
-            raise NeedsRanks(message["count"])
-        elif message["kind"] == "too much input":
+        elif message.kind == "needs ranks":
+            raise NeedsRanks(message.ranks or 0)
+        elif message.kind == "too much input":
             raise AdvisorError(
                 f"The script reads more than {LARGEST_INPUT_BYTES // 10**6} MB from standard input, which is too much "
                 "to replay to every run. Have it read a file."
             )
-        elif message["kind"] in ("paused", "done"):
-            self._states[connection] = message["kind"]
-            self.failed |= bool(message.get("failed"))
-        elif message["kind"] == "exit" and not self.failed:
-            raise self._unexpected_exit(message["code"])
+        elif message.kind in ("paused", "done"):
+            self._states[connection] = message.kind
+            self.failed |= bool(message.status)
+        elif message.kind == "exit" and not self.failed:
+            raise self._unexpected_exit(message.status)
 
     def _hand_over(self, function: str, world_size: int | None) -> None:
         """One rank may be training before the last has been started, and they have to be counted."""

@@ -13,7 +13,7 @@ import psutil
 
 from advisor.model.base import AdvisorError
 from advisor.model.report import HeldBack
-from advisor.probe.network import READING_METHODS
+from advisor.probe.isolation.network import READING_METHODS
 
 READING_PATHS = re.compile(r"/git-upload-pack$|/paths-info(/|$)|/mlflow/[\w-]+/(search|get-latest-versions)$")
 """Reads that travel as POST: a git fetch, and look-ups on the Hugging Face Hub and in MLflow."""

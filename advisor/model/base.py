@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-from pydantic import BaseModel, ConfigDict
+from .record import Record
 
 Effect = Literal["exact", "rounding", "random-stream", "precision", "training"]
 """How far a fix may move the result, from least to most."""
@@ -16,10 +16,6 @@ def weakest(effects: list[Effect]) -> Effect:
 
 class AdvisorError(Exception):
     """A failure that the user can act on. The message names the cause and what to do."""
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
 
 
 class Site(Record):

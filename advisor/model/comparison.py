@@ -1,7 +1,7 @@
 """What `advisor compare` answers."""
 
-from advisor.model.base import Record
-from advisor.model.report import Measurement, Speedup, Verdict
+from .record import Record
+from .report import Measurement, Speedup, Verdict
 
 
 class Compared(Record):

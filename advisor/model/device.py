@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from advisor.model.base import Record, Site
+from .base import Site
+from .record import Record
 
 HalfType = Literal["bfloat16", "float16"]
 Outputs = str | list[str] | dict[str, str]

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from advisor.model.base import Record
-from advisor.model.recording import Observed
+from .record import Record
+from .recording import Observed
 
 Line = tuple[str, int]
 
@@ -37,7 +37,7 @@ class Call(Record):
     outputs: list[Sketch]
 
 
-class Update(Record):
+class GateUpdate(Record):
     """An update, with what was computed since the one before."""
 
     place: list[tuple[int, int | None]]
@@ -137,7 +137,7 @@ class LoaderPass(Record):
 
 class GateRun(Observed):
     parameters: dict[int, Parameter]
-    updates: list[Update]
+    updates: list[GateUpdate]
     last_calls: list[Call]
     last_changed_lines: list[Line]
     batches: list[str]

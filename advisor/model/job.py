@@ -24,6 +24,8 @@ class Job:
     preview: bool = False
     rank_function: str | None = None
     """Where the script starts its ranks itself: the function that they run."""
+    as_torchrun: bool = False
+    """Whether even a lone rank gets torchrun's variables."""
 
     @property
     def command(self) -> list[str]:

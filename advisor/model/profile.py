@@ -1,7 +1,7 @@
 """Where the original script spends time and memory. Times are per step, and None means unknown."""
 
-from advisor.model.base import Record
-from advisor.model.trace import TraceProfile
+from .record import Record
+from .trace import TraceProfile
 
 
 class Phases(Record):

@@ -1,12 +1,15 @@
 """What the survey records, and a gate run in part. A `stack` lists the user's frames, innermost first."""
 
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
-from advisor.model.base import Record, Site
-from advisor.model.device import LowPrecision, Preview
-from advisor.model.profile import ModuleTime
-from advisor.model.scouting import Outcome
+from .base import Site
+from .device import LowPrecision, Preview
+from .profile import ModuleTime
+from .record import Record
+from .scouting import Outcome
+
+GeneratorKind = Literal["python", "numpy", "numpy-legacy", "torch"]
 
 
 class Stage(Record):
@@ -41,7 +44,7 @@ class Fetch(Record):
 class Dataset(Record):
     """Parts are named by the expression that reaches them, such as `.transform.rng`, or `:name` for a global."""
 
-    generators: dict[str, Literal["python", "numpy", "numpy-legacy", "torch"]]
+    generators: dict[str, GeneratorKind]
     handles: list[str]
     on_device: bool
     held: list[str]
@@ -277,20 +280,34 @@ class Observed(Outcome):
     """What both kinds of run record, so that a fix can check that it took effect."""
 
     steps: int
-    settings: Settings | None
-    loaders: list[Loader]
-    optimizers: list[Optimizer]
-    models: list[Model]
-    options: list[Option]
-    configs: list[str]
-    sources: list[str]
-    checkpoints: list[list[str]]
+    settings: Settings | None = None
+    loaders: list[Loader] = []
+    optimizers: list[Optimizer] = []
+    models: list[Model] = []
+    options: list[Option] = []
+    configs: list[str] = []
+    sources: list[str] = []
+    checkpoints: list[list[str]] = []
+    forwards: list[Forward] = []
+    backwards: list[Backward] = []
+    variables: list[Variable] = []
+    executed: dict[str, list[int]] = {}
+    frameworks: list[Framework] = []
+    hydra: list[HydraLayer] = []
+    failed_collectors: dict[str, str] = {}
+    """For each field whose collector raised an error, that error. The field may be empty or incomplete."""
+
+
+class AutogradGraphs(Record):
     forwards: list[Forward]
     backwards: list[Backward]
     variables: list[Variable]
+
+
+class LinesRun(Record):
     executed: dict[str, list[int]]
-    frameworks: list[Framework] = []
-    hydra: list[HydraLayer] = []
+    lines: list[TimedLine]
+    lines_between_steps: list[TimedLine]
 
 
 class Survey(Observed):
@@ -298,15 +315,17 @@ class Survey(Observed):
     """The file that runs as `__main__`."""
     setup_seconds: float
     preview: Preview | None
-    low_precision: LowPrecision
+    low_precision: LowPrecision = LowPrecision()
     timed_steps: int
     own_profiler_steps: int
-    lines: list[TimedLine]
-    lines_between_steps: list[TimedLine]
+    lines: list[TimedLine] = []
+    lines_between_steps: list[TimedLine] = []
     """Validation, saving and logging, slowed by the survey's own hooks."""
-    batch_lines: list[Site]
-    operations: list[Operation]
+    batch_lines: list[Site] = []
+    operations: list[Operation] = []
     """From the steps that were not timed, and from between steps."""
+    from_plug_ins: dict[str, Any] = {}
+    """The record of each plug-in's collector, as JSON. Rules get it typed, from `Evidence.collected`."""
 
 
 class Profiling(Outcome):

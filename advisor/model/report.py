@@ -4,8 +4,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
-from advisor.model.base import Edit, Effect, Record, Site
-from advisor.model.profile import Phases, Profile
+from .base import Edit, Effect, Site
+from .profile import Phases, Profile
+from .record import Record
 
 SCHEMA_VERSION = 1
 
@@ -279,7 +280,7 @@ class Report(Record):
     findings: list[Finding] = []
     rules: list[RuleOutcome] = []
     trials: list[Trial] = []
-    """In the order tried. Those that were kept are the ladder."""
+    """Those that were kept come first, each measured on top of the ones before it."""
     recommended: Recommendation | None = None
     optional: list[OptionalFix] = []
     verification: Verification | None = None

@@ -2,7 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from advisor.model.base import Record, Site
+from .base import Site
+from .record import Record
 
 LIBRARY_LOOP = "library"
 """The key of a loop in installed code, of which only the updates are seen."""
@@ -11,6 +12,7 @@ TRAINER_EVALUATIONS = ("trainer|validation", "trainer|interim", "trainer|evaluat
 TRAINER_LOOPS = ("trainer|epoch", "trainer|step", *TRAINER_EVALUATIONS)
 """The keys of the loops of Lightning and the Hugging Face Trainer. They have no site."""
 
+Ending = Literal["completed", "stopped", "crashed"]
 
 Role = Literal["outer", "epoch", "between", "step", "beside", "inner"]
 """The first four enclose each other. `beside` loops share an epoch with the steps, and `inner` ones run within one."""
@@ -19,7 +21,7 @@ Role = Literal["outer", "epoch", "between", "step", "beside", "inner"]
 class Outcome(Record):
     """How a run ended. `stopped` means that the probe had seen enough."""
 
-    ended: Literal["completed", "stopped", "crashed"]
+    ended: Ending = "stopped"
     error: str | None = None
     seconds: float = 0
     our_place: str | None = None
@@ -58,7 +60,7 @@ class LoopPass(Record):
     length: int | None
     told: int | None
     """The length that the iterable gave, which a `break` may fall short of."""
-    whole: bool
+    was_cut: bool
     trained: bool
 
 
@@ -128,7 +130,7 @@ class Plan(Record):
     job_steps: int | None
     lead_in: str | None = None
     """The step loop, where whole epochs pass before it is first entered, as while a replay buffer fills."""
-    whole: list[str] = []
+    uncut_loops: list[str] = []
     """Loops that the script cannot do without any iteration of."""
     compiles: bool = False
     tunes_each_shape: bool = False

@@ -6,7 +6,8 @@ by cost and capped, so totals stand beside them. Several ranks are described by 
 
 from typing import Literal
 
-from advisor.model.base import Record, Site
+from .base import Site
+from .record import Record
 
 Precision = Literal["fp64", "fp32", "tf32", "half", "fp8_fp4", "int8", "unknown"]
 """`half` is fp16 or bf16. `unknown` is a kernel whose name gives no type."""

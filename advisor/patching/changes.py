@@ -8,14 +8,14 @@ from advisor.patching.project import is_python
 
 
 @dataclass(frozen=True)
-class Change:
+class Rewrite:
     """Edits to files, and options to change on the command line."""
 
     edits: list[Edit] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)
 
-    def __add__(self, other: "Change") -> "Change":
-        return Change([*self.edits, *(e for e in other.edits if e not in self.edits)], self.options | other.options)
+    def __add__(self, other: "Rewrite") -> "Rewrite":
+        return Rewrite([*self.edits, *(e for e in other.edits if e not in self.edits)], self.options | other.options)
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class Origin:
     names: tuple[str, ...] = ()
     """The variables, attributes and keys through which it travels."""
 
-    def set_to(self, value: configs.Scalar) -> Change:
+    def set_to(self, value: configs.Scalar) -> Rewrite:
         if self.flag:
-            return Change(options={self.flag: str(value)})
+            return Rewrite(options={self.flag: str(value)})
         assert self.span
         text = repr(value) if is_python(self.span.file) else configs.literal(value)
-        return Change([self.span.model_copy(update={"text": text})])
+        return Rewrite([self.span.model_copy(update={"text": text})])
 
     def through(self, name: str) -> "Origin":
         return Origin(self.span, self.flag, (name, *self.names))

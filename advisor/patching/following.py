@@ -23,7 +23,7 @@ UNKNOWN = object()
 
 
 @dataclass(frozen=True)
-class Place:
+class Expression:
     """An expression, with the calls that led to its function, innermost first."""
 
     source: Source
@@ -31,7 +31,7 @@ class Place:
     callers: Sequence[Site] = ()
 
 
-class Follower:
+class ValueTracer:
     def __init__(self, project: Project, run: Observed, arguments: Sequence[str]) -> None:
         self.project, self.run, self.arguments = project, run, arguments
 
@@ -39,7 +39,7 @@ class Follower:
     def hydra(self) -> HydraConfig:
         return HydraConfig(self.project, self.run.hydra, self.arguments)
 
-    def origin(self, place: Place, value: object, depth: int = 0) -> Origin | None:
+    def origin(self, place: Expression, value: object, depth: int = 0) -> Origin | None:
         """Where the expression, which had `value`, is set."""
         source, node = place.source, place.node
         if (written := _literal(source, node)) is not UNKNOWN:
@@ -56,26 +56,26 @@ class Follower:
         found = outside or next(filter(None, inside), None)
         return found.through(key) if found and key else found
 
-    def definitions(self, place: Place) -> Iterator[Place]:
+    def definitions(self, place: Expression) -> Iterator[Expression]:
         """The expressions that may have given this one its value, likeliest first."""
         source, node = place.source, place.node
         if isinstance(node, cst.IfExp):
-            yield from (Place(source, branch, place.callers) for branch in (node.body, node.orelse))
+            yield from (Expression(source, branch, place.callers) for branch in (node.body, node.orelse))
         elif isinstance(node, cst.Name):
             yield from self._of_variable(place, node.value)
         elif isinstance(node, cst.Call) and source.code(node.func) in ("int", "bool") and len(node.args) == 1:
-            yield Place(source, node.args[0].value, place.callers)
+            yield Expression(source, node.args[0].value, place.callers)
         elif isinstance(node, cst.Attribute):
             yield from self._of_attribute(place, node.attr.value)
         elif key := _last_key(source, node):
             container = node.value if isinstance(node, cst.Subscript) else receiver(cst.ensure_type(node, cst.Call))
-            yield from self._entries(Place(source, container, place.callers), key, 0)
+            yield from self._entries(Expression(source, container, place.callers), key, 0)
         elif isinstance(node, cst.Call):
             for other, function in self._functions(source, node):
                 returned = (each.value for each in other.find(cst.Return, function) if self._ran(other, each))
-                yield from (Place(other, value) for value in returned if value)
+                yield from (Expression(other, value) for value in returned if value)
 
-    def _nodes_filling(self, place: Place, key: str) -> list[str]:
+    def _nodes_filling(self, place: Expression, key: str) -> list[str]:
         """The nodes whose `_target_` is the code that reads `key` here, as a parameter or a hyperparameter."""
         source, function = place.source, place.source.scope(place.node)
         if not self.run.hydra or not isinstance(function, cst.FunctionDef):
@@ -93,13 +93,13 @@ class Follower:
         executed = self.run.executed.get(source.file)
         return executed is None or not set(source.lines(node)).isdisjoint(executed)
 
-    def _assigned(self, source: Source, code: str, scope: cst.CSTNode, callers: Sequence[Site]) -> Iterator[Place]:
+    def _assigned(self, source: Source, code: str, scope: cst.CSTNode, callers: Sequence[Site]) -> Iterator[Expression]:
         for assignment in reversed(source.assignments(code, scope)):
             in_scope = "." in code or "[" in code or source.scope(assignment) is scope
             if assignment.value and in_scope and self._ran(source, assignment):
-                yield Place(source, assignment.value, callers)
+                yield Expression(source, assignment.value, callers)
 
-    def _of_variable(self, place: Place, name: str) -> Iterator[Place]:
+    def _of_variable(self, place: Expression, name: str) -> Iterator[Expression]:
         source, scope = place.source, place.source.scope(place.node)
         for assigned in self._assigned(source, name, scope, place.callers):
             if source.span(assigned.node)[1] <= source.span(place.node)[0]:
@@ -120,28 +120,30 @@ class Follower:
         for each in [module] if module else starred:
             yield from self._of_module(each, original or name)
 
-    def _of_module(self, module: str, name: str) -> Iterator[Place]:
+    def _of_module(self, module: str, name: str) -> Iterator[Expression]:
         path = "/" + module.lstrip(".").replace(".", "/")
         for other in self.project.sources():
             if f"/{other.file}".endswith((f"{path}.py", f"{path}/__init__.py")):
                 yield from self._assigned(other, name, other.module, ())
 
-    def _of_parameter(self, place: Place, function: cst.FunctionDef, name: str) -> Iterator[Place]:
+    def _of_parameter(self, place: Expression, function: cst.FunctionDef, name: str) -> Iterator[Expression]:
         source, names = place.source, [param.name.value for param in function.params.params]
         position = names.index(name) - (names[0] in ("self", "cls")) if name in names else None
         star = function.params.star_kwarg
         for caller, call, callers in self._calls_of(place, function):
             if star and star.name.value == name:
-                yield Place(caller, call, callers)  # `_entries` reads its keywords
+                yield Expression(caller, call, callers)  # `_entries` reads its keywords
             elif given := argument(call, name, position if position is not None and position >= 0 else None):
-                yield Place(caller, given.value, callers)
+                yield Expression(caller, given.value, callers)
                 return
             for spread in (arg for arg in call.args if arg.star == "**"):
-                yield from self._entries(Place(caller, spread.value, callers), name, 0)
+                yield from self._entries(Expression(caller, spread.value, callers), name, 0)
         defaults = (param.default for param in source.find(cst.Param, function.params) if param.name.value == name)
-        yield from (Place(source, default) for default in defaults if default)
+        yield from (Expression(source, default) for default in defaults if default)
 
-    def _calls_of(self, place: Place, function: cst.FunctionDef) -> Iterator[tuple[Source, cst.Call, Sequence[Site]]]:
+    def _calls_of(
+        self, place: Expression, function: cst.FunctionDef
+    ) -> Iterator[tuple[Source, cst.Call, Sequence[Site]]]:
         if place.callers:
             caller = self.project.source(place.callers[0].file)
             try:
@@ -161,7 +163,7 @@ class Follower:
         name = (source.qualified(call.func) or "").rpartition(".")[2]
         return [(s, f) for s in self.project.sources() for f in s.find(cst.FunctionDef) if f.name.value == name]
 
-    def _of_attribute(self, place: Place, name: str) -> Iterator[Place]:
+    def _of_attribute(self, place: Expression, name: str) -> Iterator[Expression]:
         source = place.source
         yield from self._assigned(source, source.code(place.node), source.module, ())
         yield from self._of_module((source.qualified(place.node) or "").rpartition(".")[0], name)
@@ -172,34 +174,34 @@ class Follower:
                 for user, call in built:
                     given = argument(call, name)
                     if given and user.code(call.func).rpartition(".")[2] == owner.name.value and self._ran(user, call):
-                        yield Place(user, given.value)
+                        yield Expression(user, given.value)
                 yield from self._assigned(other, f"self.{name}", owner, ())
                 yield from fields
         assert isinstance(place.node, cst.Attribute)
-        yield from self._entries(Place(source, place.node.value, place.callers), name, 0)
+        yield from self._entries(Expression(source, place.node.value, place.callers), name, 0)
 
-    def _entries(self, place: Place, key: str, depth: int) -> Iterator[Place]:
+    def _entries(self, place: Expression, key: str, depth: int) -> Iterator[Expression]:
         """The values given to `key` in the dictionary or namespace that an expression stands for."""
         source, node = place.source, place.node
         if depth > DEEPEST:
             return
-        inner: list[Place] = []
+        inner: list[Expression] = []
         if isinstance(node, cst.Dict):
             for element in reversed(node.elements):
                 if isinstance(element, cst.DictElement) and _literal(source, element.key) == key:
-                    yield Place(source, element.value, place.callers)
+                    yield Expression(source, element.value, place.callers)
                 elif isinstance(element, cst.StarredDictElement):
-                    inner.append(Place(source, element.value, place.callers))
+                    inner.append(Expression(source, element.value, place.callers))
         elif isinstance(node, cst.IfExp):
             return  # which branch ran cannot be told from lines
         else:
             if isinstance(node, cst.Call) and (given := argument(node, key)):
-                yield Place(source, given.value, place.callers)
+                yield Expression(source, given.value, place.callers)
             for quoted in (f'"{key}"', f"'{key}'"):
                 yield from self._assigned(source, f"{source.code(node)}[{quoted}]", source.scope(node), place.callers)
             for call in source.calls_to(".update", within=source.scope(node)):
                 if source.code(receiver(call)) == source.code(node) and self._ran(source, call):
-                    inner += [Place(source, each, place.callers) for each in (call, *(a.value for a in call.args))]
+                    inner += [Expression(source, each, place.callers) for each in (call, *(a.value for a in call.args))]
             inner += self.definitions(place) if method_name(node) != "update" else []
         for each in inner:
             yield from self._entries(each, key, depth + 1)
@@ -224,7 +226,7 @@ class Follower:
         for option in (option for option in options if option.given is None):
             declaring = self.project.source(option.site.file)
             if default := argument(declaring.call_at(option.site), "default"):
-                return self.origin(Place(declaring, default.value), value, DEEPEST - 2)
+                return self.origin(Expression(declaring, default.value), value, DEEPEST - 2)
         return None
 
     def _in_configs(self, code: str, key: str, value: object) -> Origin | None:

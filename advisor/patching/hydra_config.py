@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from advisor.model.recording import HydraLayer
 from advisor.patching import configs
-from advisor.patching.changes import Change, Origin
+from advisor.patching.changes import Origin, Rewrite
 from advisor.patching.project import Project
 from advisor.patching.source import Declined
 
@@ -73,7 +73,7 @@ class HydraConfig:
     def origin_in(self, node: str, name: str, value: object) -> Origin | None:
         return self.origin(_joined(node, name), value)
 
-    def assign(self, node: str, name: str, value: configs.Scalar) -> Change:
+    def assign(self, node: str, name: str, value: configs.Scalar) -> Rewrite:
         """Change this key and no other: in its YAML where that is possible, and else by an override."""
         key = _joined(node, name)
         if follower := next((other for other in self.entries if key in self._chain(other)[1:]), None):
@@ -85,7 +85,7 @@ class HydraConfig:
             target = self.entries.get(_joined(node, "_target_"))
             added = configs.addition(home[0], self.project.text(home[0]), [*home[1], name], value)
             if added and not (target and target.origin.flag):
-                return Change([added])
+                return Rewrite([added])
         return Origin(flag=key if entry else f"++{key}").set_to(value)
 
     def _chain(self, key: str) -> list[str]:

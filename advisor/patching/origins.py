@@ -8,42 +8,42 @@ import libcst as cst
 from advisor.model.base import Site
 from advisor.model.recording import Built, Loader, Optimizer
 from advisor.patching import configs, edits
-from advisor.patching.changes import Change, Origin
-from advisor.patching.following import UNKNOWN, Follower, Place
+from advisor.patching.changes import Origin, Rewrite
+from advisor.patching.following import UNKNOWN, Expression, ValueTracer
 from advisor.patching.source import Declined, Source, argument, literal_key
 
-__all__ = ["Change", "Origin", "Origins", "Place"]
+__all__ = ["Expression", "Origin", "Origins", "Rewrite"]
 
 
-class Origins(Follower):
-    def keyword(self, stack: Sequence[Site], name: str, position: int | None = None) -> Place | None:
+class Origins(ValueTracer):
+    def keyword(self, stack: Sequence[Site], name: str, position: int | None = None) -> Expression | None:
         """The expression that gave the call at `stack[0]` a keyword, directly or through `**options`."""
         source = self.project.source(stack[0].file)
         call = source.call_at(stack[0])
         if given := argument(call, name, position):
-            return Place(source, given.value, stack[1:])
-        spreads = (Place(source, arg.value, stack[1:]) for arg in call.args if arg.star == "**")
+            return Expression(source, given.value, stack[1:])
+        spreads = (Expression(source, arg.value, stack[1:]) for arg in call.args if arg.star == "**")
         return next((entry for spread in spreads for entry in self._entries(spread, name, 0)), None)
 
-    def set_keyword(self, stack: Sequence[Site], name: str, code: str, position: int | None = None) -> Change:
+    def set_keyword(self, stack: Sequence[Site], name: str, code: str, position: int | None = None) -> Rewrite:
         """Give the call a keyword. It must not clash with one that `**options` holds on another machine."""
         source = self.project.source(stack[0].file)
         call = source.call_at(stack[0])
         spreads = [arg for arg in call.args if arg.star == "**"]
         if argument(call, name, position) or not spreads:
-            return Change(edits.set_keyword(source, call, name, code, position))
+            return Rewrite(edits.set_keyword(source, call, name, code, position))
         given = self.keyword(stack, name)
         if given and given.source is source and self._is_only_for(source, spreads[0]):
-            return Change(edits.replace(source, given.node, code))
+            return Rewrite(edits.replace(source, given.node, code))
         if not given and not any(self._spelled(other, name) for other in self.project.sources()):
-            return Change(edits.set_keyword(source, call, name, code))
+            return Rewrite(edits.set_keyword(source, call, name, code))
         entry = f"{source.quoted(name)}: {code}"
         if given or self.spread_from_a_file(stack, name):
-            return Change(edits.surround(source, spreads[-1].value, "{**", f", {entry}}}"))
+            return Rewrite(edits.surround(source, spreads[-1].value, "{**", f", {entry}}}"))
         literal = self._dictionary_for(source, spreads[0])
         if literal and literal.elements:
-            return Change(edits.append_item(source, literal.elements[-1], entry))
-        return Change(edits.surround(source, spreads[0].value, f"{{{entry}, **", "}"))
+            return Rewrite(edits.append_item(source, literal.elements[-1], entry))
+        return Rewrite(edits.surround(source, spreads[0].value, f"{{{entry}, **", "}"))
 
     def is_given(self, built: Built, name: str) -> bool:
         """Whether the script or Hydra passes the keyword at all."""
@@ -61,22 +61,24 @@ class Origins(Follower):
         spread = self.spread_from_a_file(built.stack, name)
         return self._in_configs(self._codes_behind(spread), name, value) if spread else None
 
-    def spread_from_a_file(self, stack: Sequence[Site], name: str) -> Place | None:
+    def spread_from_a_file(self, stack: Sequence[Site], name: str) -> Expression | None:
         """The call's `**options`, if they may have the keyword from a settings file of the script's."""
         source = self.project.source(stack[0].file)
-        spreads = [Place(source, arg.value, stack[1:]) for arg in source.call_at(stack[0]).args if arg.star == "**"]
+        spreads = [
+            Expression(source, arg.value, stack[1:]) for arg in source.call_at(stack[0]).args if arg.star == "**"
+        ]
         paths = (
             path for file in self.project.configs() for path, *_ in configs.settings_in(file, self.project.text(file))
         )
         return spreads[-1] if spreads and any(path[-1] == name for path in paths) else None
 
-    def _codes_behind(self, place: Place, depth: int = 3) -> str:
+    def _codes_behind(self, place: Expression, depth: int = 3) -> str:
         """The expression with those that define it, whose keys tell one section of a file from another."""
-        names = (Place(place.source, name, place.callers) for name in place.source.find(cst.Name, place.node))
+        names = (Expression(place.source, name, place.callers) for name in place.source.find(cst.Name, place.node))
         earlier = (each for part in (place, *names) for each in self.definitions(part)) if depth else ()
         return " ".join([place.source.code(place.node), *(self._codes_behind(each, depth - 1) for each in earlier)])
 
-    def give(self, built: Built, name: str, code: str, position: int | None = None, plain: object = UNKNOWN) -> Change:
+    def give(self, built: Built, name: str, code: str, position: int | None = None, plain: object = UNKNOWN) -> Rewrite:
         """Pass a keyword in the way that the object gets its others.
 
         `plain` stands in for `code` that is no literal, where a configuration or the command holds the keyword.
@@ -101,12 +103,12 @@ class Origins(Follower):
         if isinstance(value, configs.Scalar):
             return self.hydra.assign(node, name, value)
         if spreads := [arg.value for arg in call.args if arg.star == "**"]:
-            return Change(edits.surround(source, spreads[-1], "{**", f", {source.quoted(name)}: {code}}}"))
+            return Rewrite(edits.surround(source, spreads[-1], "{**", f", {source.quoted(name)}: {code}}}"))
         if supply.kind == "hydra" and not (
             call.args and self.hydra.node_named(source.code(call.args[0].value)) == node
         ):
             raise Declined(f"`{name}` must depend on the machine, as in `{code}`, which `{node}` cannot say")
-        return Change(edits.set_keyword(source, call, name, code))
+        return Rewrite(edits.set_keyword(source, call, name, code))
 
     def config_node(self, built: Built) -> str | None:
         """The node of Hydra's configuration that gives the keywords: by `instantiate`, `**` or a `_partial_`."""
@@ -116,7 +118,7 @@ class Origins(Follower):
             return None
         source = self.project.source(built.stack[0].file)
         call = source.call_at(built.stack[0])
-        for spread in (Place(source, arg.value, built.stack[1:]) for arg in call.args if arg.star == "**"):
+        for spread in (Expression(source, arg.value, built.stack[1:]) for arg in call.args if arg.star == "**"):
             for place in (*self.definitions(spread), spread):
                 if node := self.hydra.node_named(place.source.code(place.node)):
                     return node
@@ -124,7 +126,7 @@ class Origins(Follower):
         is_direct = (source.qualified(call.func) or "").endswith(class_name)
         return None if is_direct else self.hydra.partial_of(class_name)
 
-    def _in_file(self, file: str, name: str, value: configs.Scalar) -> Change:
+    def _in_file(self, file: str, name: str, value: configs.Scalar) -> Rewrite:
         if file not in self.project.configs():
             raise Declined("the arguments are read from a file that is not the project's")
         text = self.project.text(file)
@@ -132,7 +134,7 @@ class Origins(Follower):
             if path == [name]:
                 return Origin(span).set_to(value)
         if added := configs.addition(file, text, [name], value):
-            return Change([added])
+            return Rewrite([added])
         raise Declined(f"`{name}` cannot be added to {file}")
 
     def _is_only_for(self, source: Source, spread: cst.Arg) -> bool:
@@ -145,7 +147,7 @@ class Origins(Follower):
 
     def _dictionary_for(self, source: Source, spread: cst.Arg) -> cst.Dict | None:
         same = [arg for arg in source.find(cst.Arg) if arg.star == "**" and source.code(arg) == source.code(spread)]
-        first = next(self.definitions(Place(source, spread.value)), None)
+        first = next(self.definitions(Expression(source, spread.value)), None)
         is_literal = first and first.source is source and isinstance(first.node, cst.Dict)
         return cst.ensure_type(first.node, cst.Dict) if first and is_literal and len(same) == 1 else None
 

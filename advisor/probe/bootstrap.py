@@ -15,6 +15,6 @@ if __name__ in ("__main__", "_advisor_child"):
     assert package
     sys.modules.setdefault(package.name, importlib.util.module_from_spec(package))
     if __name__ == "__main__":
-        importlib.import_module("_advisor.probe.server").main(*sys.argv[1:])
+        importlib.import_module("_advisor.probe.process.server").main(*sys.argv[1:])
     else:
-        importlib.import_module("_advisor.probe.children").enter_fresh_child(*globals()["arguments"])
+        importlib.import_module("_advisor.probe.process.children").enter_fresh_child(*globals()["arguments"])

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from .imports import when_imported
+from .hooks.imports import when_imported
 
 PROBE_FOLDER = os.path.dirname(__file__)
 MOST_FAULTS = 3

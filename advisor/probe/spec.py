@@ -1,14 +1,15 @@
 """What the launcher asks of one run."""
 
 import json
-from dataclasses import dataclass, field
-from typing import Any
+import os
+from dataclasses import dataclass
+
+from .orders import Orders, from_json, to_json
 
 
 @dataclass
 class Spec:
-    path: str
-    mode: str
+    orders: Orders
     target: str
     is_module: bool
     arguments: list[str]
@@ -38,6 +39,7 @@ class Spec:
     """Those that we start on this machine."""
     rank_function: str | None = None
     """Where the script starts its ranks itself: the function that they run."""
+    as_torchrun: bool = False
     nodes: int = 1
     node_rank: int = 0
     master_address: str = "127.0.0.1"
@@ -45,12 +47,18 @@ class Spec:
     shares_cores: bool = False
     override_seeds: bool = False
     preview: bool = False
-    settings: dict[str, Any] = field(default_factory=dict)
-    """The mode's own settings."""
+
+    @property
+    def mode(self) -> str:
+        return self.orders.mode
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.folder, "spec.json")
 
     @property
     def launches_ranks(self) -> bool:
-        return self.ranks * self.nodes > 1
+        return self.ranks * self.nodes > 1 or (self.as_torchrun and not self.rank_function)
 
     @property
     def own_folders(self) -> list[str]:
@@ -60,4 +68,9 @@ class Spec:
     @classmethod
     def load(cls, path: str) -> "Spec":
         with open(path, encoding="utf-8") as file:
-            return cls(path, **json.load(file))
+            fields = json.load(file)
+        return cls(**fields | {"orders": from_json(fields["orders"])})
+
+    def save(self) -> None:
+        with open(self.path, "w", encoding="utf-8") as file:
+            json.dump(vars(self) | {"orders": to_json(self.orders)}, file)

@@ -38,7 +38,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Rung:
+class TrialGain:
     label: str
     fate: Headline
     speedup: Speedup
@@ -131,9 +131,9 @@ def stack(parts: list[Part], full_ms: float) -> list[Segment]:
     return segments
 
 
-def ladder(report: Report) -> list[Rung]:
+def trial_gains(report: Report) -> list[TrialGain]:
     return [
-        Rung(trial.title, wording.trial_fate(trial, report), _speedup(measured), measured.speedup is not None)
+        TrialGain(trial.title, wording.trial_fate(trial, report), _speedup(measured), measured.speedup is not None)
         for trial in report.trials
         if (measured := trial.measurement) and measured.after_ms > 0
     ]
@@ -163,7 +163,7 @@ def memory_plot(trend: MemoryTrend) -> Plot | None:
 
 
 def last_gated(report: Report) -> Trial | None:
-    """The top of the ladder, whose losses stand for the patch, or else an opt-in fix."""
+    """The last fix that was kept, whose losses stand for the patch, or else an opt-in fix."""
     gated = [trial for trial in reversed(report.trials) if trial.gate and trial.gate.losses_after]
     return next((trial for state in ("kept", "optional") for trial in gated if trial.state == state), None)
 

@@ -1,1 +1,1 @@
-"""The built-in rules, one to a module. Modules that start with an underscore hold what rules share."""
+"""The built-in rules, one to a module. A module that starts with an underscore serves the rules beside it."""

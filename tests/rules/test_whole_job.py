@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from advisor.patching.project import Project
-from harness import Lab, write
+from advisor.testing import Lab, write
 
 MODEL = """
 import torch
@@ -105,7 +105,7 @@ def test_a_view_in_code_that_did_not_run_is_a_precaution(late):
     [(NOISE, "fused"), ("from torch.amp import GradScaler as S", "foreach"), ("net.requires_grad_(True)", "foreach")],
 )
 def test_sgd_is_fused_only_if_its_first_step_updates_every_weight(late, monkeypatch, code, form):
-    monkeypatch.setattr("advisor_rules.unfused_optimizer.SMALLEST_SHARE", 0)
+    monkeypatch.setattr("advisor_rules.kernels.unfused_optimizer.SMALLEST_SHARE", 0)
     probe = late(code, fused=False)
     assert f"momentum=0.9, {form}=True" in probe.patched(probe.fix("unfused-optimizer"))
 

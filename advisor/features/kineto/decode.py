@@ -53,7 +53,7 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     reserved: int | None = msgspec.field(name="Total Reserved", default=None)
 
 
-class Event(msgspec.Struct, gc=False):
+class RawEvent(msgspec.Struct, gc=False):
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -79,7 +79,7 @@ class DistributedInfo(msgspec.Struct):
 class Piece(msgspec.Struct, rename="camel"):
     """A run of events, with whatever part of the trace's header or footer stood beside it."""
 
-    trace_events: list[Event]
+    trace_events: list[RawEvent]
     device_properties: list[DeviceProperties] = []
     distributed_info: DistributedInfo | None = None
 
@@ -197,7 +197,7 @@ def _decode(path: Path, text: bytes) -> Piece:
 
 
 def _repair(text: bytes) -> bytes:
-    """Mends what older torch wrote: control characters, stray bytes and backslashes, and bare `N/A`."""
+    """Repairs what older torch wrote: control characters, stray bytes and backslashes, and bare `N/A`."""
     text = text.decode(errors="replace").encode().translate(_CONTROL_TO_SPACE)
     text = _ESCAPE.sub(lambda match: match[1] or b"/", text)
     return _STRING_OR_NON_VALUE.sub(lambda match: match[1] or b"null", text)

@@ -10,8 +10,8 @@ from advisor.features.kineto.decode import (
     RECORD_FEWER_STEPS,
     DeviceProperties,
     DistributedInfo,
-    Event,
     ForeignFileError,
+    RawEvent,
     read_pieces,
 )
 from advisor.features.kineto.frames import user_place
@@ -76,7 +76,7 @@ class _Rows:
         self.names = _Ids()
         self.numbers = array("d")
 
-    def add(self, name: str, event: Event, thread: int, link: int | None = None, size: int | None = None) -> None:
+    def add(self, name: str, event: RawEvent, thread: int, link: int | None = None, size: int | None = None) -> None:
         link = NONE if link is None else link
         self.numbers.fromlist([self.names[name], thread, event.ts, event.dur, link, NONE if size is None else size])
 
@@ -111,7 +111,7 @@ class _Collector:
     devices: list[DeviceProperties] = field(default_factory=list)
     distributed: DistributedInfo = field(default_factory=DistributedInfo)
 
-    def add(self, events: list[Event]) -> None:
+    def add(self, events: list[RawEvent]) -> None:
         allocations = []
         for event in events:
             category, args = event.cat, event.args
@@ -130,7 +130,7 @@ class _Collector:
                 self.gpu.add(event.name, event, args.device or 0, args.correlation, args.copied_bytes)
         self.allocations.append(np.array(allocations, dtype=float).reshape(-1, 6))
 
-    def _add_host(self, event: Event) -> None:
+    def _add_host(self, event: RawEvent) -> None:
         name, thread = event.name, self.threads[event.tid]
         if event.cat != "user_annotation" and not name.startswith(_ANNOTATIONS):
             self.operators.add(name, event, thread, event.args.sequence)
@@ -143,7 +143,7 @@ class _Collector:
         if event.args.call_stack and (place := user_place(event.args.call_stack)):
             self.lines.add(place, event, thread)
 
-    def _add_python(self, event: Event) -> None:
+    def _add_python(self, event: RawEvent) -> None:
         name = event.name
         if caller := event.args.called_from:
             self.stacks_name_calls = True

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ..faults import hook_library
-from ..imports import when_imported
+from ..hooks.imports import when_imported
 from ..spec import Spec
 from . import huggingface, hydra, lightning
 

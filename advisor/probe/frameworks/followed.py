@@ -5,7 +5,7 @@ import sys
 from collections.abc import Generator, Iterable
 from typing import Any
 
-from ..instrument import HOOK
+from ..hooks.instrument import HOOK
 from ..spec import Spec
 
 EPOCH, STEP = "trainer|epoch", "trainer|step"
@@ -22,7 +22,7 @@ def must_reach_everything(spec: Spec) -> bool:
 
 
 def watched(spec: Spec, iterable: Iterable[Any], key: str) -> Iterable[Any]:
-    planned = spec.settings.get("loops")
+    planned = spec.orders.followed_loops
     return getattr(sys, HOOK)(iterable, key) if planned is None or key in planned else iterable
 
 

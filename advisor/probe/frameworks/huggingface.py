@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sized
 from typing import Any
 
-from ..imports import wrap
+from ..hooks.imports import wrap
 from ..spec import Spec
 from .followed import COUNTERS, EPOCH, STEP, Followed, evaluation_key, must_reach_everything, watched
 

@@ -2,7 +2,8 @@
 
 from typing import Any, NoReturn
 
-from ..imports import when_imported, wrap
+from ...model.recording import HydraLayer
+from ..hooks.imports import when_imported, wrap
 
 
 def run_once(module: Any) -> None:
@@ -17,7 +18,7 @@ def let_errors_through(module: Any) -> None:
     module.run_and_report = lambda function: function()
 
 
-def watch_layers(layers: list[dict[str, str]]) -> None:
+def watch_layers(layers: list[HydraLayer]) -> None:
     """Keep `layers` as the configs of the latest composition, in the order in which they were merged."""
 
     def install(module: Any) -> None:
@@ -29,7 +30,7 @@ def watch_layers(layers: list[dict[str, str]]) -> None:
         @wrap(module.ConfigLoaderImpl, "_load_single_config")
         def _(load: Any, loader: Any, default: Any, *args: Any, **kwargs: Any) -> Any:
             if (default.package or "").partition(".")[0] != "hydra":
-                layers.append({"name": default.config_path, "package": default.package or ""})
+                layers.append(HydraLayer(name=default.config_path, package=default.package or ""))
             return load(loader, default, *args, **kwargs)
 
     when_imported("hydra._internal.config_loader_impl", install)

@@ -4,8 +4,8 @@ import math
 import os
 from typing import Any
 
-from ..channel import Channel
-from ..imports import wrap
+from ..hooks.imports import wrap
+from ..process.channel import Channel, Message
 from ..spec import Spec
 from .followed import COUNTERS, EPOCH, STEP, Followed, evaluation_key, must_reach_everything
 
@@ -46,7 +46,7 @@ def ask_for_ranks(spec: Spec, module: Any) -> None:
         if launcher.num_processes == 1:
             return start(launcher)  # type: ignore[no-any-return]
         channel = Channel(spec, "child")
-        channel.send("needs ranks", count=launcher.num_processes)
+        channel.send(Message("needs ranks", ranks=launcher.num_processes))
         channel.wait()
         os._exit(0)
 
@@ -157,7 +157,7 @@ def _epochs_left(trainer: Any) -> float:
 
 
 def _validates_in_this_epoch(loop: Any) -> bool:
-    """Had it run whole."""
+    """Had it run in full."""
     every = loop.trainer.val_check_batch
     return bool(loop._should_check_val_epoch() and every and every <= loop.trainer.num_training_batches)
 

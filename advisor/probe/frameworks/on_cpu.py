@@ -4,7 +4,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from ..imports import when_imported, wrap
+from ..hooks.imports import when_imported, wrap
 from .lightning import PACKAGES
 
 AUTOCASTERS = (*PACKAGES, "accelerate")

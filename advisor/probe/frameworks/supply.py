@@ -4,10 +4,12 @@ import os
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
+from ...model.base import Site
+from ...model.recording import Supply
 from ..faults import PROBE_FOLDER
-from ..sites import Site, Sites
+from ..hooks.sites import Sites
 
 REBUILDERS = ("prepare_data_loader", "skip_first_batches", "_update_dataloader")
 """Accelerate's and Lightning's functions that make a loader anew from their `dataloader`."""
@@ -18,22 +20,22 @@ def stack_outside(sites: Sites, built: Any) -> list[Site]:
     return [sites.of(frame) for frame in sites.frames() if not _constructs(frame, built)]
 
 
-def supply_of(sites: Sites, built: Any) -> dict[str, str]:
-    kind = "call"
+def supply_of(sites: Sites, built: Any) -> Supply:
+    kind: Literal["call", "library"] = "call"
     for frame in _library_frames(sites, built):
         package, function = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
         if package == "hydra" and function == "_call_target":
-            return {"kind": "hydra", "key": frame.f_locals["full_key"] or ""} if kind == "call" else {"kind": kind}
+            return Supply(kind="hydra", key=frame.f_locals["full_key"] or "") if kind == "call" else Supply(kind=kind)
         if function == "parse_args_into_dataclasses":
-            return {"kind": "command", "key": "--"}
+            return Supply(kind="command", key="--")
         if function in ("parse_json_file", "parse_yaml_file"):
             path = frame.f_locals.get("json_file") or frame.f_locals["yaml_file"]
-            return {"kind": "file", "key": sites.user_file(os.path.abspath(path)) or ""}
+            return Supply(kind="file", key=sites.user_file(os.path.abspath(path)) or "")
         if function == "instantiate_trainer":
-            return {"kind": "command", "key": "--trainer."}
+            return Supply(kind="command", key="--trainer.")
         if not _constructs(frame, built):
             kind = "library"
-    return {"kind": kind}
+    return Supply(kind=kind)
 
 
 def built_by_trainer(sites: Sites, built: Any) -> Any:

@@ -1,8 +1,9 @@
 """Runs the script isolated but unobserved, which shows whether a crash was our doing."""
 
-from ..loops import Observer
-from ..session import Session
+from ..hooks.loops import Observer
+from ..orders import BareOrders
+from ..process.session import Session
 
 
-def observe(session: Session) -> Observer:
+def observe(session: Session, orders: BareOrders) -> Observer:
     return Observer()

@@ -8,28 +8,30 @@ import os
 import random
 import sys
 from time import perf_counter
-from typing import Any
 
-from .. import machine
-from ..loops import LIBRARY_LOOP, Observer, Pass
-from ..session import Session
-from ..stepping import count_library_steps
-from ..stopwatch import Stopwatch, new_stopwatch
+from ...model.scouting import LIBRARY_LOOP, Timing
+from ..hooks import machine
+from ..hooks.loops import Observer, Pass
+from ..hooks.stepping import count_library_steps
+from ..hooks.stopwatch import Stopwatch, new_stopwatch
+from ..orders import ClockOrders, LoopTiming
+from ..process.channel import Message
+from ..process.session import Session
 
 
-class Clock(Observer):
-    def __init__(self, session: Session) -> None:
-        self.session, settings = session, session.settings
-        self.unit, self.paces = settings["unit"], settings["loops"]
-        self.ticks = -settings["idle_steps"] - 1
-        self.open_ended, self.open_ended_iterations = set(settings["open_ended"]), 0
+class ClockMode(Observer):
+    def __init__(self, session: Session, orders: ClockOrders) -> None:
+        self.session, self.alternates = session, orders.alternates
+        self.unit, self.paces = orders.unit, orders.loops
+        self.ticks = -orders.idle_steps - 1
+        self.open_ended, self.open_ended_iterations = set(orders.open_ended), 0
         self.stopwatch: Stopwatch | None = None
         """From the end of the warm-up."""
         self.weights: dict[int, float] = {}
-        self.whole_slices = self.units = self.worker_bytes = 0
+        self.counted_slices = self.units = self.worker_bytes = 0
         self.ready_seconds = 0.0
         if self.unit == LIBRARY_LOOP:
-            count_library_steps(session.loops, settings["library_event"])
+            count_library_steps(session.loops, orders.library_event)
         _shuffle_heap()
 
     def proceed(self, current: Pass) -> bool:
@@ -37,36 +39,36 @@ class Clock(Observer):
         if current.key == self.unit:
             return self._tick(current, pace)
         if not self.stopwatch:
-            if current.done == (pace["warm"] or 1):
+            if current.done == (pace.warm or 1):
                 self._read_workers()
-            return pace["warm"] is None or current.done < pace["warm"]
+            return pace.warm is None or current.done < pace.warm
         self.open_ended_iterations += current.key in self.open_ended
-        if pace["stride"] and current.done >= 1 and (current.done - 1) % pace["stride"] == 0:
+        if pace.stride and current.done >= 1 and (current.done - 1) % pace.stride == 0:
             self._close_slice(self.stopwatch)
             if current.done == 1:  # the first iteration starts the workers
                 current.notes = self.stopwatch.laps
-        if current.done != pace["limit"] or current.notes is None:
+        if current.done != pace.limit or current.notes is None:
             return True
-        length = pace["length"] or current.length()
+        length = pace.length or current.length()
         if not length or length <= current.done:
             return True
         for index in range(current.notes, self.stopwatch.laps):
             self.weights[index] = self.weights.get(index, 1) * (length - 1) / (current.done - 1)
         return False
 
-    def _tick(self, current: Pass, pace: dict[str, Any]) -> bool:
+    def _tick(self, current: Pass, pace: LoopTiming) -> bool:
         if not current.done and self.ticks >= 0:
             return True  # a new pass: the last one's end has been counted
         self.ticks += 1
-        measured = self.ticks - pace["warm"]
+        measured = self.ticks - (pace.warm or 0)
         if not self.ticks:  # both sides set up at once, but must not compete from here on
             self.ready_seconds -= self._wait_for_turn()
         elif measured < 0:
             self.session.beat()
         elif measured == 0:
             self._begin_timing()
-        elif self.stopwatch and measured % pace["stride"] == 0:
-            self._close_slice(self.stopwatch, units=measured, last=measured >= pace["limit"])
+        elif self.stopwatch and measured % (pace.stride or 1) == 0:
+            self._close_slice(self.stopwatch, units=measured, last=measured >= (pace.limit or 0))
         return True
 
     def _begin_timing(self) -> None:
@@ -85,7 +87,7 @@ class Clock(Observer):
     def _close_slice(self, stopwatch: Stopwatch, units: int | None = None, last: bool = False) -> None:
         stopwatch.lap(last)
         if units:
-            self.whole_slices, self.units = stopwatch.laps, units
+            self.counted_slices, self.units = stopwatch.laps, units
         if last:
             if not stopwatch.can_pause:
                 self.worker_bytes = max(self.worker_bytes, machine.workers_private_bytes())
@@ -101,22 +103,22 @@ class Clock(Observer):
     def _wait_for_turn(self) -> float:
         started = perf_counter()
         self.session.beat()
-        if self.session.settings["alternate"]:
-            self.session.channel.send("paused")
+        if self.alternates:
+            self.session.channel.send(Message("paused"))
             if not self.session.channel.wait():
                 os._exit(1)
         return perf_counter() - started
 
-    def result(self) -> dict[str, Any]:
-        laps = self.stopwatch.seconds()[: self.whole_slices] if self.stopwatch else []
-        return {
-            "slices": [seconds * self.weights.get(index, 1) for index, seconds in enumerate(laps)],
-            "open_ended_iterations": self.open_ended_iterations,
-            "units": self.units,
-            "ready_seconds": self.ready_seconds,
-            "peak_bytes": machine.peak_resident_bytes() + self.worker_bytes,
-            "peak_device_bytes": machine.peak_device_bytes(),
-        }
+    def result(self) -> Timing:
+        laps = self.stopwatch.seconds()[: self.counted_slices] if self.stopwatch else []
+        return Timing(
+            slices=[seconds * self.weights.get(index, 1) for index, seconds in enumerate(laps)],
+            open_ended_iterations=self.open_ended_iterations,
+            units=self.units,
+            ready_seconds=self.ready_seconds,
+            peak_bytes=machine.peak_resident_bytes() + self.worker_bytes,
+            peak_device_bytes=machine.peak_device_bytes(),
+        )
 
 
 def _shuffle_heap() -> None:
@@ -130,4 +132,4 @@ def _shuffle_heap() -> None:
         libc.free(block)
 
 
-observe = Clock
+observe = ClockMode

@@ -9,13 +9,17 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from ..digests import digest
-from ..facts import Facts
-from ..graphs import Graphs
-from ..imports import when_imported, wrap
-from ..loops import Observer, Pass
+from ...model.gating import Call, GateRun, GateUpdate, Moved, SavedFile, Sketch
+from ..collectors.graphs import Graphs
+from ..collectors.optimizers import Optimizers
+from ..hooks.digests import digest
+from ..hooks.imports import when_imported, wrap
+from ..hooks.loops import Observer, Pass
+from ..hooks.work import Event, tensors_in
+from ..orders import GateOrders
+from ..process.session import Session
 from ..proof.census import Census
-from ..proof.coverage import Coverage
+from ..proof.coverage import LineCoverage
 from ..proof.draws import FixedDraws
 from ..proof.fast_forward import FastForward
 from ..proof.leftovers import files_written
@@ -23,8 +27,7 @@ from ..proof.lockstep import LockStep
 from ..proof.printing import Printing, warp_clocks
 from ..proof.sketches import form_of, sketch
 from ..proof.tape import Tape, Wishes
-from ..session import Session
-from ..work import Event, Work, tensors_in
+from .collecting import Collecting
 
 MOST_CALLS = 2000
 """Between two updates."""
@@ -33,40 +36,40 @@ GRACE_SECONDS = 3
 """After the time limit, for the step under way."""
 
 
-class Gate(Observer):
-    def __init__(self, session: Session) -> None:
-        self.session, self.settings = session, session.settings
+class GateMode(Observer):
+    def __init__(self, session: Session, orders: GateOrders) -> None:
+        self.session, self.orders = session, orders
         self.began = time.time() - 0.02  # a file's time may lag behind the clock
-        self.work, self.census, self.coverage = Work(session.loops), Census(), Coverage(session.sites)
-        self.facts = Facts(session, self.work)
-        self.graphs = Graphs(self.facts, self.work)
-        self.graphs.active = bool(self.settings["carrying"])
+        self.census, self.coverage = Census(), LineCoverage(session.sites, orders.changed_lines)
+        self.run = Collecting(session)
+        self.work, self.graphs, self.optimizers = self.run.work, self.run.use(Graphs), self.run.use(Optimizers).known
+        self.graphs.active = bool(self.orders.carrying)
         self.draws: FixedDraws | None = None
         when_imported("torch", self._fix_draws)
-        self.tape = Tape(os.path.join(session.spec.tapes, f"{self.settings['tape']} {session.rank}"), session.beat)
-        wishes = Wishes(os.path.join(session.spec.tapes, self.settings["wishes"]))
-        self.route = FastForward(session, self.tape, wishes, self.census, self.coverage)
+        self.tape = Tape(os.path.join(session.spec.tapes, f"{self.orders.tape} {session.rank}"), session.beat)
+        wishes = Wishes(os.path.join(session.spec.tapes, self.orders.wishes))
+        self.route = FastForward(session, orders, self.tape, wishes, self.census, self.coverage)
         self.route.on_training_end = self._note_state
-        self.lock_step = LockStep(self.work, self.census, self.tape, self.settings["jitter"])
+        self.lock_step = LockStep(self.work, self.census, self.tape, self.orders.jitter)
         self.lock_step.leaders_next = None if self.route.is_leader else self.route.next_update
-        self.lock_step.on_update, self.lock_step.has_optimizer = self._note_update, lambda: bool(self.facts.optimizers)
+        self.lock_step.on_update, self.lock_step.has_optimizer = self._note_update, lambda: bool(self.optimizers)
         self.printing = Printing(self._moment)
-        self.updates: list[dict[str, Any]] = []
-        self.calls: list[dict[str, Any]] = []
+        self.updates: list[GateUpdate] = []
+        self.calls: list[Call] = []
         self.losses: list[float] = []
         self.batches: list[str] = []
         self.clipping: list[float] = []
         when_imported("torch", self._watch_clipping)
-        self.state: dict[str, Any] = {}
-        self.files: list[dict[str, Any]] = []
+        self.state: dict[str, list[Sketch]] = {}
+        self.files: list[SavedFile] = []
         self.opened: set[str] = set()
-        self._changed_names = {os.path.basename(file) for file in self.settings["changed_files"]}
+        self._changed_names = {os.path.basename(file) for file in self.orders.changed_files}
         self.leaves_autocast_on = self.is_overdue = False
         self.work.before.append(self._note_loss)
         self.work.after.insert(0, self._after)
         for listeners in (self.work.before, self.work.after):
             self.coverage.sit_out(listeners)
-        if self.settings["role"] == "control":
+        if self.orders.role == "control":
             warp_clocks(session.sites)
         when_imported("torch._dynamo", lambda _: self._choose_eager())
         threading.Thread(target=self._keep_time, daemon=True).start()
@@ -80,7 +83,7 @@ class Gate(Observer):
             self.opened.add(self.session.sites.user_file(os.path.abspath(path)) or "")
 
     def _fix_draws(self, torch: Any) -> None:
-        self.draws = FixedDraws(torch) if self.settings["fixes_draws"] and not self.session.is_parent else None
+        self.draws = FixedDraws(torch) if self.orders.fixes_draws and not self.session.is_parent else None
 
     def _watch_clipping(self, torch: Any) -> None:
         @wrap(torch.nn.utils, "clip_grad_norm_")
@@ -99,7 +102,7 @@ class Gate(Observer):
                 compiler.set_stance("force_eager" if is_first else "default")
 
     def _keep_time(self) -> None:
-        time.sleep(self.settings["limit_seconds"])
+        time.sleep(self.orders.limit_seconds)
         self.is_overdue = True
         time.sleep(GRACE_SECONDS)
         if not self.session.is_parent:
@@ -114,7 +117,7 @@ class Gate(Observer):
         self.route.enter(current)
 
     def proceed(self, current: Pass) -> bool:
-        if current.key in self.settings["carrying"]:
+        if current.key in self.orders.carrying:
             self._watch_graphs(current)
         totals = current.notes and current.notes.at_step
         going_on = self.route.proceed(current)
@@ -130,11 +133,12 @@ class Gate(Observer):
     def _watch_graphs(self, current: Pass) -> None:
         if current.done:
             self.graphs.look_at_variables(current.key, self.session.compiler.loops.get(current.key))
-        if current.key == self.settings["step"]:
-            self.graphs.begin_step()
+        if current.key == self.orders.step:
+            self.run.in_step = True
+            self.run.begin_step()
 
     def leave(self, current: Pass) -> None:
-        self.graphs.in_step &= current.key != self.settings["step"]
+        self.run.in_step &= current.key != self.orders.step
         self.route.leave(current)
 
     def _after(self, event: Event) -> None:
@@ -147,7 +151,7 @@ class Gate(Observer):
         elif event.kind == "backward":
             self.route.totals = totals._replace(backwards=totals.backwards + 1)
         elif event.kind == "forward":
-            trains = self.work.torch.is_grad_enabled() and event.subject.training and bool(self.facts.optimizers)
+            trains = self.work.torch.is_grad_enabled() and event.subject.training and bool(self.optimizers)
             counted = "training_calls" if trains else "evaluations"
             self.route.totals = totals._replace(**{counted: getattr(totals, counted) + 1})
             if len(self.calls) < MOST_CALLS:
@@ -158,54 +162,54 @@ class Gate(Observer):
         if outputs := [tensor for tensor in made if tensor.is_floating_point()][:2]:
             shapes = " to ".join(str(list(tensor.shape)) for tensor in (*given[:1], *outputs))
             self.calls.append(
-                {
-                    "model": type(event.subject).__name__,
-                    "shapes": shapes,
-                    "training": event.subject.training,
-                    "inputs": [sketch(tensor) for tensor in given[:1]],
-                    "outputs": [sketch(tensor) for tensor in outputs],
-                }
+                Call(
+                    model=type(event.subject).__name__,
+                    shapes=shapes,
+                    training=event.subject.training,
+                    inputs=[sketch(tensor) for tensor in given[:1]],
+                    outputs=[sketch(tensor) for tensor in outputs],
+                )
             )
 
     def _note_loss(self, event: Event) -> None:
         if event.kind == "backward" and not event.arguments.get("returns_gradients"):
             self.losses += [float(each.detach().float().mean()) / self.lock_step.loss_scale for each in event.subject]
 
-    def _note_update(self, parameters: dict[int, Any]) -> None:
+    def _note_update(self, parameters: dict[int, Moved]) -> None:
         loss = sum(self.losses) if self.losses else None
         self.updates.append(
-            {
-                "place": self.route.place(),
-                "time": time.time(),
-                "loss": loss if loss is None or math.isfinite(loss) else None,
-                "is_finite": math.isfinite(loss or 0),
-                "calls": self.calls,
-                "parameters": parameters,
-                "clipping": self.clipping,
-                "drew": bool(self.draws and self.draws.after_update()),
-                "changed_lines": self.coverage.latest(),
-            }
+            GateUpdate(
+                place=self.route.place(),
+                time=time.time(),
+                loss=loss if loss is None or math.isfinite(loss) else None,
+                is_finite=math.isfinite(loss or 0),
+                calls=self.calls,
+                parameters=parameters,
+                clipping=self.clipping,
+                drew=bool(self.draws and self.draws.after_update()),
+                changed_lines=self.coverage.latest(),
+            )
         )
         self.calls, self.losses, self.clipping = [], [], []
-        if self.route.is_leader and not self.route.courses and self.route.itinerary.spent > self.settings["seconds"]:
+        if self.route.is_leader and not self.route.courses and self.route.itinerary.spent > self.orders.seconds:
             self.session.finish()  # a loop in installed code, in which nothing can be skipped
         self.route.totals = self.route.totals._replace(updates=len(self.updates))
 
     def _note_state(self) -> None:
         """Of every model, also an averaged copy that no optimizer knows. They may be gone when the script ends."""
-        found: defaultdict[str, list[Any]] = defaultdict(list)
+        found: defaultdict[str, list[Sketch]] = defaultdict(list)
         for model in self.census.models():
             for module in model.modules():
                 buffers = {n: b for n, b in module._buffers.items() if n not in module._non_persistent_buffers_set}
                 for name, tensor in (*module._parameters.items(), *buffers.items()):
                     if tensor is not None and not tensor.is_meta and not self.work.torch.nn.parameter.is_lazy(tensor):
                         found[f"{type(module).__name__}.{name} {form_of(tensor)}"].append(sketch(tensor))
-        for optimizer in (optimizer for optimizer, fact in self.facts.optimizers if fact["steps"]):
+        for optimizer in (optimizer for optimizer, record in self.optimizers if record.steps):
             rates = sorted({float(group.get("lr") or 0) for group in optimizer.param_groups})
-            found[f"{type(optimizer).__name__}.lr {len(rates)}"].append((math.hypot(*rates), rates))
+            found[f"{type(optimizer).__name__}.lr {len(rates)}"].append(Sketch(math.hypot(*rates), rates))
         for scheduler in self.census.plateaus():
             numbers = [scheduler.factor, scheduler.patience, scheduler.cooldown, float(scheduler.last_epoch > 0)]
-            found["ReduceLROnPlateau.setting"].append((math.hypot(*numbers), numbers))
+            found["ReduceLROnPlateau.setting"].append(Sketch(math.hypot(*numbers), numbers))
         self.state = dict(found)
 
     def close(self, ended: str) -> None:
@@ -213,33 +217,32 @@ class Gate(Observer):
         if ended == "completed" and self.session.rank == 0:
             self.files = files_written(self.session.spec, self.began)
 
-    def result(self) -> dict[str, Any]:
-        return {
-            **self.facts.result(),
-            **self.graphs.result(),
-            "steps": len(self.updates),
-            "executed": self.coverage.executed(),
-            "parameters": self.lock_step.described,
-            "updates": self.updates,
-            "last_calls": self.calls,
-            "last_changed_lines": self.coverage.latest(),
-            "batches": self.batches,
-            "state": self.state,
-            "printed": self.printing.lines,
-            "files": self.files,
-            "skips": self.route.skips,
-            "unreached": self.route.unreached,
-            "opened": sorted(self.opened),
-            "loops": self.route.finished,
-            "undecided": self.route.forecast.undecided(),
-            "passes": self.draws.passes if self.draws else [],
-            "leaves_autocast_on": self.leaves_autocast_on,
-            "outlasted": self.route.outlasted,
-        }
+    def result(self) -> GateRun:
+        return GateRun(
+            **self.run.fields(),
+            steps=len(self.updates),
+            executed=self.coverage.executed(),
+            parameters=self.lock_step.described,
+            updates=self.updates,
+            last_calls=self.calls,
+            last_changed_lines=self.coverage.latest(),
+            batches=self.batches,
+            state=self.state,
+            printed=self.printing.lines,
+            files=self.files,
+            skips=self.route.skips,
+            unreached=self.route.unreached,
+            opened=sorted(self.opened),
+            loops=self.route.finished,
+            undecided=self.route.forecast.undecided(),
+            passes=self.draws.passes if self.draws else [],
+            leaves_autocast_on=self.leaves_autocast_on,
+            outlasted=self.route.outlasted,
+        )
 
 
 def _plain_tensors(value: Any) -> list[Any]:
     return [tensor for tensor in tensors_in(value) if not (tensor.is_nested or tensor.is_sparse or tensor.is_meta)]
 
 
-observe = Gate
+observe = GateMode

@@ -3,26 +3,29 @@
 import os
 from typing import Any
 
-from .. import machine
-from ..facts import Facts
-from ..imports import when_imported
-from ..lines import Line, Lines
-from ..modules import ModuleTimer
-from ..session import Session
-from ..stepping import Stepper
-from ..work import Work
+from ...model.recording import Profiling
+from ..collector import CollectingRun
+from ..collectors.models import Models
+from ..hooks import machine
+from ..hooks.imports import when_imported
+from ..hooks.lines import Line, LineTracer
+from ..hooks.modules import ModuleTimer
+from ..hooks.stepping import Stepper
+from ..hooks.work import Work
+from ..orders import ProfileOrders
+from ..process.session import Session
 
 MOST_RANGES = 3000
 
 
-class Profile(Stepper):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+class ProfileMode(Stepper):
+    def __init__(self, session: Session, orders: ProfileOrders) -> None:
+        super().__init__(session, orders)
         self.work = Work(session.loops)
-        self.facts = Facts(session, self.work)
-        self.lines = Lines(session.sites)
+        self.models = CollectingRun(session.sites, self.work).use(Models)
+        self.lines = LineTracer(session.sites)
         self.lines.on_line = self._mark_line
-        self.active = range(*self.settings["timed_steps"])
+        self.active = orders.timed_steps
         self.profiler: Any = None
         self.step_range: Any = None
         self.line_range: Any = None
@@ -59,9 +62,9 @@ class Profile(Stepper):
         if machine.cuda_in_use():
             activities.append(torch.profiler.ProfilerActivity.CUDA)
         names: dict[int, str] = {}
-        for index, (model, fact) in enumerate(self.facts.models):
-            root = fact["names"][-1]["name"] if fact["names"] else f"{type(model).__name__}[{index}]"
-            names = {id(module): name for name, module in model.named_modules(prefix=root)} | names
+        for index, called in enumerate(self.models.called):
+            root = called.names[-1].name if called.names else f"{type(called.module).__name__}[{index}]"
+            names = {id(module): name for name, module in called.module.named_modules(prefix=root)} | names
         self.modules = ModuleTimer(torch, names)
         machine.synchronize()
         self.profiler = self.ours(activities=activities)
@@ -94,19 +97,19 @@ class Profile(Stepper):
             self._range(f"advisor.line {line[0]}:{line[1]}") if line and self.ranges < MOST_RANGES else None
         )
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Profiling:
         if not self.recorded_steps or not self.profiler:
-            return {"modules": []}
+            return Profiling(modules=[])
         self._close_ranges()
         profiler, self.profiler = self.profiler, None
         self.work.torch.autograd.profiler.profile.__exit__ = self.finish_legacy  # which `stop` relies on
         profiler.stop()
         profiler.export_chrome_trace(os.path.join(self.session.spec.folder, f"trace{self.session.rank}.json"))
-        return {"modules": self.modules.per_step(self.recorded_steps)}
+        return Profiling(modules=self.modules.per_step(self.recorded_steps))
 
     def save_before_tail(self) -> None:
         if self.recorded_steps:
             self.session.finish()
 
 
-observe = Profile
+observe = ProfileMode

@@ -7,13 +7,16 @@ from collections import Counter, defaultdict
 from time import perf_counter, process_time, time
 from typing import Any
 
-from .. import machine
-from ..device_clock import DeviceClock
-from ..imports import when_imported, wrap
-from ..isolation import real_path
-from ..loops import LIBRARY_LOOP, Observer, Pass
-from ..session import Session
-from ..work import Event, Work
+from ...model.scouting import LIBRARY_LOOP, Iteration, Loop, LoopPass, Scouting, WorkCount, WorkPath
+from ..hooks import machine
+from ..hooks.device_clock import DeviceClock
+from ..hooks.imports import when_imported, wrap
+from ..hooks.loops import Observer, Pass
+from ..hooks.work import Event, Work
+from ..isolation.tiers import real_path
+from ..orders import ScoutOrders
+from ..process.channel import Message
+from ..process.session import Session
 
 KINDS = ("forward", "backward", "update")
 PHASES = ("data", "forward", "backward", "update")
@@ -41,13 +44,12 @@ class Progress:
         self.mark: int | None = None
 
 
-class Scout(Observer):
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.whole = set(session.settings["whole"])
+class ScoutMode(Observer):
+    def __init__(self, session: Session, orders: ScoutOrders) -> None:
+        self.session, self.orders = session, orders
         self.totals: tuple[float, ...] = (0,) * (len(KINDS) + len(PHASES))
         self.paths: defaultdict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
-        self.loops: defaultdict[str, dict[str, Any]] = defaultdict(lambda: {"iterations": [], "passes": []})
+        self.loops: defaultdict[str, Loop] = defaultdict(lambda: Loop(site=None, idle=0, iterations=[], passes=[]))
         self.first_work: float | None = None
         self.first_training: float | None = None
         self.first_work_time: float | None = None
@@ -101,7 +103,7 @@ class Scout(Observer):
             totals[KINDS.index(event.kind)] += 1
             self._note_work(event.kind, now)
         self.totals = tuple(totals)
-        if self.session.settings.get("glances") and (totals[1] or totals[0] >= GLANCED_CALLS):
+        if self.orders.stops_at_first_work and (totals[1] or totals[0] >= GLANCED_CALLS):
             self.session.finish()
         if event.kind == ("update" if self.optimizers else "backward") and len(self.work.open) == 1:
             self.session.loops.library_step()
@@ -114,7 +116,7 @@ class Scout(Observer):
             self.first_training = now
             for current in self.session.loops.stack:
                 self.idle[current.key] += current.done - 1
-                self.loops[current.key]["iterations"].clear()
+                self.loops[current.key].iterations.clear()
         self.session.beat()
 
     def enter(self, current: Pass) -> None:
@@ -133,7 +135,7 @@ class Scout(Observer):
         self._record_iteration(current)
         if not current.notes.busy:
             return True
-        if current.key not in self.whole and current.key != LIBRARY_LOOP:
+        if current.key not in self.orders.uncut_loops and current.key != LIBRARY_LOOP:
             return not self._seen_enough(current)
         if current.notes.busy >= 4 and self._is_overdue(current):
             self.session.finish()
@@ -147,7 +149,7 @@ class Scout(Observer):
                 progress.entered = now if _starts_slowly() else progress.since
             progress.busy += 1
             progress.trained += bool(change[1])
-            iterations = self.loops[current.key]["iterations"]
+            iterations = self.loops[current.key].iterations
             if len(iterations) < MOST_ITERATIONS:
                 mark = self.device_clock.mark()
                 iterations.append(self._iteration(current, now, change))
@@ -155,22 +157,22 @@ class Scout(Observer):
                 progress.mark = self.device_clock.mark()
         progress.at_iteration, progress.fetched, progress.since = self.totals, current.fetch_seconds, perf_counter()
 
-    def _iteration(self, current: Pass, now: float, change: list[float]) -> dict[str, Any]:
+    def _iteration(self, current: Pass, now: float, change: list[float]) -> Iteration:
         faults, system_seconds = machine.faults_and_system_seconds()
         phases = dict(zip(PHASES, change[len(KINDS) :], strict=True))
         phases["data"] = max(phases["data"], current.fetch_seconds - current.notes.fetched)
-        return {
-            "index": current.done - 1,
-            "seconds": now - current.notes.since,
-            "work": change[: len(KINDS)],
-            "phases": phases,
-            "faults": faults,
-            "system_seconds": system_seconds,
-            "cpu_seconds": process_time(),
-            "host_bytes": machine.resident_bytes(),
-            "worker_bytes": self._worker_bytes(current),
-            "device_bytes": machine.device_bytes(),
-        }
+        return Iteration(
+            index=current.done - 1,
+            seconds=now - current.notes.since,
+            work=WorkCount(*map(int, change[: len(KINDS)])),
+            phases=phases,
+            faults=faults,
+            system_seconds=system_seconds,
+            cpu_seconds=process_time(),
+            host_bytes=machine.resident_bytes(),
+            worker_bytes=self._worker_bytes(current),
+            device_bytes=machine.device_bytes(),
+        )
 
     def _worker_bytes(self, current: Pass) -> int:
         """Read now and then: it takes milliseconds, in which the workers would get ahead."""
@@ -182,26 +184,26 @@ class Scout(Observer):
         progress = current.notes
         if current.done == current.length():
             return False
-        if self.session.settings["in_lockstep"]:  # ranks must agree, and their clocks do not
+        if self.orders.has_several_ranks:  # ranks must agree, and their clocks do not
             return bool(progress.busy >= (RANK_OUTER_ITERATIONS if progress.has_inner_work else RANK_ITERATIONS))
         trains = self.totals[1] > progress.at_entry[1] or not self.optimizers
         allowed = OUTER_SECONDS if progress.has_inner_work else TRAINING_SECONDS if trains else EVALUATION_SECONDS
         fewest = 12 if trains and not progress.has_inner_work else 3
-        if self.loops[current.key]["passes"]:
+        if self.loops[current.key].passes:
             allowed, fewest = allowed / 2, 3
         elapsed = perf_counter() - progress.entered
         if self._is_overdue(current):
-            fewest = 1 + _starts_slowly() if progress.has_inner_work else 2 if self.loops[current.key]["passes"] else 3
+            fewest = 1 + _starts_slowly() if progress.has_inner_work else 2 if self.loops[current.key].passes else 3
             return bool(progress.busy >= fewest)
         if 0 < progress.trained < 3:  # updates are rare here, and a cycle shows only between them
             return False
         return bool((elapsed > allowed and progress.busy >= fewest) or (elapsed > 3 * allowed and progress.busy >= 3))
 
     def _is_overdue(self, current: Pass) -> bool:
-        if self.session.settings["in_lockstep"]:
+        if self.orders.has_several_ranks:
             return bool(current.notes.busy >= 4 * RANK_ITERATIONS)
         since = self.first_training if self.optimizers else self.first_work
-        allowed = self.session.settings["seconds"]
+        allowed = self.orders.seconds
         if current.key == LIBRARY_LOOP and not self.session.loops.stack:
             allowed = 2 * OUTER_SECONDS
         return since is not None and perf_counter() - since > allowed
@@ -212,54 +214,56 @@ class Scout(Observer):
             self.idle[current.key] += current.done
         if progress.at_entry is self.totals or progress.at_entry[: len(KINDS)] == self.totals[: len(KINDS)]:
             return
-        self.loops[current.key]["passes"].append(self._describe_pass(current, whole=not current.was_cut))
+        self.loops[current.key].passes.append(self._describe_pass(current, current.was_cut))
         stack = self.session.loops.stack
         if stack:
             stack[-1].notes.has_inner_work |= progress.busy > 1
         elif self.first_training is not None:
             self.session.save("stopped")  # what follows training may take long, and is not needed
-            self.session.channel.send("idle")
+            self.session.channel.send(Message("idle"))
 
-    def _describe_pass(self, current: Pass, whole: bool) -> dict[str, Any]:
+    def _describe_pass(self, current: Pass, was_cut: bool) -> LoopPass:
         # A `while` loop's test runs in an iteration of ours, which then does no work.
         by_its_test = "|while|" in current.key and current.notes.at_iteration is self.totals
-        length = current.done - by_its_test if whole else current.length() or self.counted.get(current.key) or None
+        length = (
+            current.done - by_its_test if not was_cut else current.length() or self.counted.get(current.key) or None
+        )
         trained = self.totals[1] > current.notes.at_entry[1]
-        return {"done": current.done, "length": length, "told": current.length(), "whole": whole, "trained": trained}
+        return LoopPass(done=current.done, length=length, told=current.length(), was_cut=was_cut, trained=trained)
 
     def _preloadable(self) -> list[str]:
         changed = _variables().items() ^ self.environment.items()
         is_configured = any(name.startswith(FRAMEWORK_VARIABLES) for name, _ in changed)
-        settings = self.session.settings
-        names = settings["preloadable"] + ([] if is_configured else settings.get("frameworks", []))
+        names = self.orders.preloadable + ([] if is_configured else self.orders.frameworks)
         files = {name: getattr(sys.modules[name], "__file__", None) or "" for name in names if name in sys.modules}
         return [name for name, file in files.items() if not self.session.sites.user_file(file)]
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Scouting:
         self.device_clock.settle()
         sites = self.session.compiler.loops
-        loops: dict[str, Any] = {
-            key: dict(loop, site=sites.get(key), idle=self.idle[key]) for key, loop in self.loops.items()
+        loops: dict[str, Loop] = {
+            key: Loop(site=sites.get(key), idle=self.idle[key], iterations=loop.iterations, passes=loop.passes)
+            for key, loop in self.loops.items()
         }
         for current in self.session.loops.stack:
             if current.key in loops:
-                running = self._describe_pass(current, whole=False)
-                loops[current.key]["passes"] = [*loops[current.key]["passes"], running]
-        return {
-            "loops": loops,
-            "paths": [{"loops": path, **counts} for path, counts in self.paths.items()],
-            "optimizers": self.optimizers,
-            "setup_seconds": (self.first_training or self.first_work or perf_counter()) - self.session.started,
-            "peak_bytes": machine.peak_resident_bytes(),
-            "peak_device_bytes": machine.peak_device_bytes(),
-            "device_capacity_bytes": machine.device_capacity_bytes(),
-            "compiles": _compiles(),
-            "workers": self.workers,
-            "changed_environment": self.changed_environment,
-            "packages": self._preloadable(),
-            "downloads_read": [real_path(self.session.spec, path) for path in self.read_in_setup],
-            "first_work_time": self.first_work_time,
-        }
+                running = self._describe_pass(current, was_cut=True)
+                loops[current.key].passes = [*loops[current.key].passes, running]
+        return Scouting(
+            loops=loops,
+            paths=[WorkPath(loops=list(path), **counts) for path, counts in self.paths.items()],
+            optimizers=self.optimizers,
+            setup_seconds=(self.first_training or self.first_work or perf_counter()) - self.session.started,
+            peak_bytes=machine.peak_resident_bytes(),
+            peak_device_bytes=machine.peak_device_bytes(),
+            device_capacity_bytes=machine.device_capacity_bytes(),
+            compiles=_compiles(),
+            workers=self.workers,
+            changed_environment=self.changed_environment,
+            packages=self._preloadable(),
+            downloads_read=[real_path(self.session.spec, path) for path in self.read_in_setup],
+            first_work_time=self.first_work_time,
+        )
 
 
 def _compiles() -> bool:
@@ -276,4 +280,4 @@ def _variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in SET_BY_LIGHTNING}
 
 
-observe = Scout
+observe = ScoutMode

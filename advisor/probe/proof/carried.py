@@ -18,8 +18,8 @@ from functools import partial
 from operator import setitem
 from typing import Any
 
-from ..digests import digest
-from ..sites import Sites
+from ..hooks.digests import digest
+from ..hooks.sites import Sites
 from .accumulators import accumulators, fetches
 from .census import Census
 from .sketches import is_tensor
@@ -32,7 +32,7 @@ PLAIN_HOLDERS = ("SimpleNamespace", "Namespace")
 
 
 @dataclass
-class Place:
+class Slot:
     value: Any
     mark: Any
     """What tells later whether it has changed: a copy of a number, a length, or a tensor's version."""
@@ -41,7 +41,7 @@ class Place:
     assign: Callable[[Any], None]
 
 
-Snapshot = dict[str, Place]
+Snapshot = dict[str, Slot]
 Part = tuple[Any, str, Any, Callable[[Any], None]]
 """Something that an object holds: its name, its kind, its value, and how to replace it."""
 Found = tuple[str, str, Any, Callable[[Any], None], int]
@@ -68,14 +68,14 @@ class Carried:
         while pending and len(places) < MOST_PLACES:
             path, kind, value, assign, depth = pending.popleft()
             if kind == "iterator" and hasattr(value, "__next__") and id(value) not in seen:
-                places[path] = Place(value, self.fetched[name_at(path)], kind, assign)
+                places[path] = Slot(value, self.fetched[name_at(path)], kind, assign)
             elif place := _place(value, kind, assign, id(value) in seen):
                 places[path] = place
             if depth < DEEPEST and id(value) not in seen:
                 pending += _below(path, self._parts(value, kind), depth + 1)
             seen.add(id(value))
         for scheduler in self.census.schedulers():
-            places[f"scheduler {id(scheduler)}"] = Place(scheduler, scheduler.last_epoch, "scheduler", _keep)
+            places[f"scheduler {id(scheduler)}"] = Slot(scheduler, scheduler.last_epoch, "scheduler", _keep)
         return places
 
     def move_on(self, before: Snapshot, after: Snapshot, paths: set[str], steps: int) -> float:
@@ -96,7 +96,7 @@ class Carried:
                     new.assign(_grown(old, new, steps))
         return rates
 
-    def stores(self, changing: list[Place]) -> int:
+    def stores(self, changing: list[Slot]) -> int:
         """How many are caches and the like, which skipped steps leave unfilled. A checkpoint's tensors are not."""
         trained = {_storage(tensor) for tensor in self.census.state() if is_tensor(tensor)}
         own = (place for place in changing if not (is_tensor(place.value) and _storage(place.value) in trained))
@@ -161,7 +161,7 @@ def changed(before: Snapshot, after: Snapshot) -> dict[str, bool]:
     return {path: _has_fallen(old, new) for path, old, new in pairs if _has_changed(old, new)}
 
 
-def _has_fallen(old: Place, new: Place) -> bool:
+def _has_fallen(old: Slot, new: Slot) -> bool:
     is_number = new.kind in ("sum", "product") and getattr(new.mark, "shape", ()) == ()
     return is_number and bool(new.mark < old.mark)
 
@@ -170,36 +170,36 @@ def name_at(path: str) -> str:
     return path.rpartition("/")[2]
 
 
-def _grown(old: Place, new: Place, steps: int) -> Any:
+def _grown(old: Slot, new: Slot, steps: int) -> Any:
     if new.kind == "sum":
         return new.value + (new.mark - old.mark) * steps
     return new.value * (new.mark / old.mark) ** steps if type(new.value) is float else new.value
 
 
-def _place(value: Any, kind: str, assign: Callable[[Any], None], is_alias: bool) -> Place | None:
+def _place(value: Any, kind: str, assign: Callable[[Any], None], is_alias: bool) -> Slot | None:
     if type(value) is int and kind == "library":
-        return Place(value, value, "sum", assign)
+        return Slot(value, value, "sum", assign)
     is_array = type(value).__module__ == "numpy" and hasattr(value, "size") and value.dtype.kind in "iuf"
     if type(value) in (int, float):
-        return Place(value, value, kind, assign) if kind in ("sum", "product") else None
+        return Slot(value, value, kind, assign) if kind in ("sum", "product") else None
     if is_tensor(value) and not (value.requires_grad and value.is_leaf) and not (value.is_nested or value.is_sparse):
         if kind in ("sum", "product") and value.numel() <= LARGEST_SUM:
-            return Place(value, value.detach().clone(), kind, assign)
-        return None if is_alias or value.is_inference() else Place(value, value._version, "other", assign)
+            return Slot(value, value.detach().clone(), kind, assign)
+        return None if is_alias or value.is_inference() else Slot(value, value._version, "other", assign)
     if is_array and kind in ("sum", "product") and value.size <= LARGEST_SUM:
-        return Place(value, value.copy(), kind, assign)
+        return Slot(value, value.copy(), kind, assign)
     if is_alias:
         return None
     if is_array and value.ndim:
-        return Place(value, digest(value.flat[:: max(1, value.size // 1024)]), "other", assign)
+        return Slot(value, digest(value.flat[:: max(1, value.size // 1024)]), "other", assign)
     if type(value) in (list, deque):
-        return Place(value, (len(value), value[-1] if value else None), "list", assign)
+        return Slot(value, (len(value), value[-1] if value else None), "list", assign)
     if isinstance(value, dict | set):
-        return Place(value, len(value), "other", assign)
+        return Slot(value, len(value), "other", assign)
     return None
 
 
-def _has_changed(old: Place, new: Place) -> bool:
+def _has_changed(old: Slot, new: Slot) -> bool:
     if old.kind != new.kind:
         return False
     if new.kind == "list":
@@ -214,7 +214,7 @@ def _has_changed(old: Place, new: Place) -> bool:
     return bool((new.kind == "iterator" or old.value is new.value) and old.mark != new.mark)
 
 
-def _holds_more_than_numbers(place: Place) -> bool:
+def _holds_more_than_numbers(place: Slot) -> bool:
     last = place.mark[1] if place.kind == "list" else 0
     return not (isinstance(last, int | float) or getattr(last, "shape", None) == ())
 

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from ..imports import when_imported
+from ..hooks.imports import when_imported
 
 
 class Census:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
 
-from ..loops import Pass
-from ..work import tensors_in
+from ..hooks.loops import Pass
+from ..hooks.work import tensors_in
 from .carried import Snapshot
 from .forecast import Trends
 

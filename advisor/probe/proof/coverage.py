@@ -9,20 +9,19 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..lines import Line, Lines
-from ..sites import Sites
-from ..work import Event, Listener
+from ..hooks.lines import Line, LineTracer
+from ..hooks.sites import Sites
+from ..hooks.work import Event, Listener
 from .accumulators import fetches
 from .conditions import Condition, conditions_by_line
 
 MOST_RECENT = 8
 
 
-class Coverage(Lines):
-    def __init__(self, sites: Sites) -> None:
+class LineCoverage(LineTracer):
+    def __init__(self, sites: Sites, changed: dict[str, list[int]]) -> None:
         super().__init__(sites)
         self.path = os.path.join(sites.spec.folder, "lines")
-        changed = sites.spec.settings["changed_lines"]
         self.changed = {(file, line) for file, lines in changed.items() for line in lines}
         self.recent: dict[Line, None] = {}
         """The changed lines that ran, the latest last."""
@@ -66,7 +65,7 @@ class Coverage(Lines):
         return list(self.recent)[-MOST_RECENT:]
 
     def _call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        tracer = Lines._call(self, frame, event, argument)
+        tracer = LineTracer._call(self, frame, event, argument)
         if tracer or self._library_calls:
             return tracer
         return self._event if self.sites.files.get(frame.f_code.co_filename) and self._awaits(frame) else None

@@ -13,8 +13,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ..digests import digest, generator_kind, reachable
-from ..imports import wrap
+from ...model.gating import LoaderPass
+from ..hooks.digests import digest, generator_kind, reachable
+from ..hooks.imports import wrap
 
 FIRST_LOSS_SCALE = 2.0**12
 """From its usual start, a scaler skips steps while it searches downwards, and only one version may have a scaler."""
@@ -69,7 +70,7 @@ def _seed(*parts: object) -> int:
 class FixedDraws:
     def __init__(self, torch: Any) -> None:
         self.torch = torch
-        self.passes: list[dict[str, Any]] = []
+        self.passes: list[LoaderPass] = []
         self._updates = self._passes_since_update = 0
         self._state: int | None = None
         self._first_indices: dict[int, tuple[Any, Any]] = {}
@@ -140,13 +141,13 @@ class FixedDraws:
             return []
         first = self._first_indices.setdefault(dataset, (loader.dataset, batches[0]))[1]
         indices = [index for batch in batches for index in (batch if isinstance(batch, list) else [batch])]
-        state["record"] = {
-            "update": self._updates,
-            "samples": len(indices) if len(batches) < MOST_BATCHES else None,
-            "has_duplicates": len(set(map(str, indices))) < len(indices),
-            "in_order": all(isinstance(b, int) and a < b for a, b in itertools.pairwise(indices)),
-            "repeats": [],
-        }
+        state["record"] = LoaderPass(
+            update=self._updates,
+            samples=len(indices) if len(batches) < MOST_BATCHES else None,
+            has_duplicates=len(set(map(str, indices))) < len(indices),
+            in_order=all(isinstance(b, int) and a < b for a, b in itertools.pairwise(indices)),
+            repeats=[],
+        )
         self.passes.append(state["record"])
         return [first] * REPEATS
 
@@ -156,7 +157,7 @@ class FixedDraws:
             if state["repeats"] is None:
                 state["repeats"] = self._sample_twice(iterator, state)
             if record := state.pop("record", None):
-                record["repeats"] += [digest(fetch(iterator)) for _ in range(REPEATS)]
+                record.repeats += [digest(fetch(iterator)) for _ in range(REPEATS)]
                 iterator._num_yielded = 0
             return fetch(iterator)
 

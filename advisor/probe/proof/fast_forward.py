@@ -5,16 +5,18 @@ import pickle
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
+from ...model.gating import FinishedLoop, Skip, Unreached
 from ..frameworks.followed import COUNTERS, EPOCH
-from ..loops import Observer, Pass
-from ..session import Session
+from ..hooks.loops import Observer, Pass
+from ..orders import GateOrders
+from ..process.session import Session
 from . import carried
 from .census import Census
 from .conditions import Condition
 from .course import Course, Totals
-from .coverage import Coverage
+from .coverage import LineCoverage
 from .draws import random_state
 from .forecast import Forecast, Reading, Stop, Trends
 from .itinerary import GO_ON, Itinerary, Move
@@ -26,20 +28,22 @@ MOST_LOOPS = 2000
 
 
 class FastForward(Observer):
-    def __init__(self, session: Session, tape: Tape, wishes: Wishes, census: Census, coverage: Coverage) -> None:
-        self.session, self.settings, self.tape, self.wishes = session, session.settings, tape, wishes
+    def __init__(
+        self, session: Session, orders: GateOrders, tape: Tape, wishes: Wishes, census: Census, coverage: LineCoverage
+    ) -> None:
+        self.session, self.orders, self.tape, self.wishes = session, orders, tape, wishes
         self.coverage, self.carried = coverage, carried.Carried(session.sites, census, coverage.fetched, self._take)
         self.forecast, self.skipper = Forecast(coverage.is_unexplored), Skipper(session.beat)
         self.itinerary = Itinerary(
-            self.settings["seconds"], self.settings["whole_seconds"], session.started + self.settings["limit_seconds"]
+            self.orders.seconds, self.orders.every_step_seconds, session.started + self.orders.limit_seconds
         )
         self.totals = Totals()
-        self.is_leader: bool = self.settings["role"] == "leader"
+        self.is_leader: bool = self.orders.role == "leader"
         self.on_training_end: Callable[[], None] = lambda: None
-        self.skips: list[dict[str, Any]] = []
-        self.unreached: list[dict[str, Any]] = []
+        self.skips: list[Skip] = []
+        self.unreached: list[Unreached] = []
         """Parts of the job that this run should have reached, and did not."""
-        self.finished: list[dict[str, Any]] = []
+        self.finished: list[FinishedLoop] = []
         self.outlasted = False
         """Whether this follower came to an update after the leader's job had ended."""
         self._changed_before: dict[str, dict[str, bool]] = {}
@@ -100,7 +104,7 @@ class FastForward(Observer):
         self, course: Course, before: carried.Snapshot, moving: set[str], steady: set[str], decision: Entry
     ) -> dict[str, Any]:
         now = course.snapshot or {}
-        if not self.settings["makes_up_steps"]:
+        if not self.orders.makes_up_steps:
             counters = self.forecast.counter_names()
             kept = {
                 path for path in steady if now[path].kind in ("scheduler", "iterator") or course.loop.key in COUNTERS
@@ -171,8 +175,8 @@ class FastForward(Observer):
 
     def _choose(self, course: Course, address: Address, stops: list[Stop]) -> Move:
         key = course.loop.key
-        is_whole = key in self.settings["whole"] or (course.kind == "evaluation" and self.settings["whole_evaluation"])
-        if is_whole or course.has_unlike_items or (key == EPOCH and key not in COUNTERS):
+        is_uncut = key in self.orders.uncut_loops or (course.kind == "evaluation" and self.orders.uncut_evaluation)
+        if is_uncut or course.has_unlike_items or (key == EPOCH and key not in COUNTERS):
             return GO_ON
         around = self.courses[:-1]
         if course.kind == "evaluation" and _store() is not None:  # not every rank may be here, so no clock decides
@@ -180,7 +184,7 @@ class FastForward(Observer):
             return Move(left - 1) if course.ran > 2 and left > 8 and not course.holds_loops else GO_ON
         if self.itinerary.move(course, around, stops, []) == GO_ON:
             return GO_ON
-        time.sleep(min(0.3, 0.05 * course.step_seconds) * self.settings["is_followed_live"])  # for its wishes
+        time.sleep(min(0.3, 0.05 * course.step_seconds) * self.orders.is_followed_live)  # for its wishes
         wished = [course.loop.done + (step - course.steps) * course.cycle for step in self.wishes.within(address[:-1])]
         return self.itinerary.move(course, around, stops, wished)
 
@@ -215,12 +219,12 @@ class FastForward(Observer):
         return decision
 
     def _wish(self, course: Course, address: Address, stops: list[Stop]) -> None:
-        for stop in stops if self.settings["role"] == "patched" and self.session.rank == 0 else []:
+        for stop in stops if self.orders.role == "patched" and self.session.rank == 0 else []:
             self.wishes.add((*address[:-1], course.steps + (stop.iteration - course.loop.done) // course.cycle))
 
     def _note_skip(self, course: Course, decision: Entry, stops: list[Stop], moved: dict[str, Any]) -> None:
         site = self.session.compiler.loops.get(course.loop.key)
-        where = f"the loop at {site['file']}:{site['line']}" if site else "the trainer's loop"
+        where = f"the loop at {site}" if site else "the trainer's loop"
         is_cut = decision["ending"] == "cut"
         reached = (course.loop.length() or math.inf) if is_cut else course.loop.done
         for stop in stops:
@@ -233,9 +237,19 @@ class FastForward(Observer):
         self.forecast.has_skipped |= course.kind == "training"
         course.snapshot = self.carried.snapshot(COUNTERS.get(course.loop.key, []))
         self.session.loops.cut.append(course.loop.key)
-        record = {"update": self.totals.updates, "kind": course.kind, "steps": decision["steps"], "loop": where}
         is_plain = course.kind == "training" or course.is_over_batches
-        self.skips.append(record | moved | {"random_state": random_state(), "is_cut": is_cut, "is_plain": is_plain})
+        self.skips.append(
+            Skip(
+                update=self.totals.updates,
+                kind=_kind(course),
+                steps=decision["steps"],
+                loop=where,
+                **moved,
+                random_state=random_state(),
+                is_cut=is_cut,
+                is_plain=is_plain,
+            )
+        )
 
     def next_update(self) -> Entry:
         """A follower ends where it has lost the leader, since nothing after that could be compared."""
@@ -277,8 +291,15 @@ class FastForward(Observer):
             self._trainings += 1
             self.on_training_end()
         if len(self.finished) < MOST_LOOPS:
-            record = {"kind": course.kind or "training", "steps": course.steps, "ran": course.ran}
-            self.finished.append(record | {"update": self.totals.updates, "holds_loops": course.holds_loops})
+            self.finished.append(
+                FinishedLoop(
+                    update=self.totals.updates,
+                    kind=_kind(course),
+                    holds_loops=course.holds_loops,
+                    steps=course.steps,
+                    ran=course.ran,
+                )
+            )
         current.notes = None
 
     def _note_early_end(self, course: Course) -> None:
@@ -290,9 +311,13 @@ class FastForward(Observer):
             if stop.is_needed and not stop.condition.recurs and stop.iteration < length - 1:
                 self._note_unreached("early end", f"the loop ended before the condition at {stop.condition} flipped")
 
-    def _note_unreached(self, kind: str, reason: str) -> None:
-        if all(each["reason"] != reason for each in self.unreached):
-            self.unreached.append({"update": self.totals.updates, "kind": kind, "reason": reason})
+    def _note_unreached(self, kind: Any, reason: str) -> None:
+        if all(each.reason != reason for each in self.unreached):
+            self.unreached.append(Unreached(update=self.totals.updates, kind=kind, reason=reason))
+
+
+def _kind(course: Course) -> Literal["training", "evaluation"]:
+    return "evaluation" if course.kind == "evaluation" else "training"
 
 
 def _store() -> Any:

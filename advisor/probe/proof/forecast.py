@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ...model.gating import Undecided
 from .conditions import Condition
 
 OUTCOMES = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq}
@@ -114,11 +115,11 @@ class Forecast:
     def _stops(self, trends: Trends, key: Key, cycle: int) -> Iterator[Stop]:
         condition, history, reading = key[0], self.histories[key], trends.latest[key]
         slope, seen = self._slopes.get((trends.loop, key), (0, 0))
-        is_whole = type(_gap(key, reading)) is int
+        is_integer = type(_gap(key, reading)) is int
         if not slope or (trends.loop, key) in self._erratic:
             return
         target, is_needed = (
-            _target(condition.operator, history.latest, slope, is_whole),
+            _target(condition.operator, history.latest, slope, is_integer),
             not (history.has_flipped or condition.is_soft),
         )
         if condition.operator == "in":
@@ -134,8 +135,8 @@ class Forecast:
         ahead = -1 if target is None else (target - _gap(key, reading)) / slope
         if not 0 <= ahead < 1e15:
             return
-        if is_whole or seen > 1:
-            for iteration in {math.floor(ahead + 1e-9), math.ceil(ahead + (-1e-9 if is_whole else 1e-6))}:
+        if is_integer or seen > 1:
+            for iteration in {math.floor(ahead + 1e-9), math.ceil(ahead + (-1e-9 if is_integer else 1e-6))}:
                 yield Stop(reading.iteration + iteration, condition, is_needed)
         elif history.first[1] == history.latest[1] or history.first[0] == history.latest[0]:
             # Any two values lie on a line. A third tells a share of the job from a loss.
@@ -143,8 +144,10 @@ class Forecast:
 
     def counter_names(self) -> set[str]:
         """The names in conditions on whole numbers."""
-        whole = (key[0] for key, history in self.histories.items() if type(history.latest[0]) is int and history.varies)
-        return {name for each in whole for name in re.findall(r"\w+", each.code)}
+        integers = (
+            key[0] for key, history in self.histories.items() if type(history.latest[0]) is int and history.varies
+        )
+        return {name for each in integers for name in re.findall(r"\w+", each.code)}
 
     def jumped_over(self) -> list[Condition]:
         """Those whose counter, which goes up in ones, has passed the very value that they wait for."""
@@ -156,12 +159,20 @@ class Forecast:
             each for each, history in unmet if type(history.first[0]) is int and _has_passed(each.operator, history)
         ]
 
-    def undecided(self) -> list[dict[str, Any]]:
+    def undecided(self) -> list[Undecided]:
         """Comparisons that were made after a skip, and always came out the same way."""
         return [
-            {"file": each.file, "line": each.line, "code": each.code, "test": each.operator, "varies": history.varies}
-            | {"bound": _bound(history), "is_measured": type(history.latest[0]) is float}
-            | {"guarded": each.guarded, "is_unexplored": self.is_unexplored(each)}
+            Undecided(
+                file=each.file,
+                line=each.line,
+                code=each.code,
+                test=each.operator,
+                varies=history.varies,
+                bound=_bound(history),
+                is_measured=type(history.latest[0]) is float,
+                guarded=list(each.guarded),
+                is_unexplored=self.is_unexplored(each),
+            )
             for (each, variant), history in self.histories.items()
             if variant is None and history.follows_a_skip and not history.has_flipped and each.operator in OUTCOMES
             if not each.is_soft
@@ -197,11 +208,11 @@ def _has_passed(symbol: str, history: History) -> bool:
     return bool(symbol == "==" and (first - first_bound) * (latest - bound) < 0)
 
 
-def _target(symbol: str, latest: tuple[float, Any], slope: float, is_whole: bool) -> float | None:
+def _target(symbol: str, latest: tuple[float, Any], slope: float, is_integer: bool) -> float | None:
     left, right = latest
     if symbol == "%":
         return (left // right + 1) * right if slope > 0 and right > 1 else None
     if symbol == "in":
         return next((member for member in right[:: 1 if slope > 0 else -1] if (member - left) * slope > 0), None)
     goes_past = symbol in (("<=", ">") if slope > 0 else (">=", "<"))
-    return math.copysign(1, slope) if goes_past and is_whole else 0
+    return math.copysign(1, slope) if goes_past and is_integer else 0

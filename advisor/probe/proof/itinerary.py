@@ -8,11 +8,11 @@ from .course import Course
 from .forecast import Stop
 
 MOST_STEPS = 1500
-"""That a run records when it runs a job whole."""
+"""That a run records when it runs a job in full."""
 NEEDED_STEPS = 30
 """About what the steps that matter come to. Only time beyond these is spent on others."""
 SHORTEST_SKIP_SECONDS = 0.25
-"""For evaluation, which is best compared whole."""
+"""For evaluation, which is best compared in full."""
 UNKNOWN_LENGTH = 20
 FAR_AHEAD = 1000
 MOST_WAYPOINTS = 32
@@ -30,9 +30,9 @@ GO_ON = Move(0)
 
 
 class Itinerary:
-    def __init__(self, seconds: float, whole_seconds: float, deadline: float) -> None:
-        """A job that takes up to `whole_seconds` is run whole, and every epoch is visited if that fits in `seconds`."""
-        self.seconds, self.whole_seconds, self.deadline = seconds, whole_seconds, deadline
+    def __init__(self, seconds: float, every_step_seconds: float, deadline: float) -> None:
+        """Every step is run if that fits in `every_step_seconds`, and every epoch if that fits in `seconds`."""
+        self.seconds, self.every_step_seconds, self.deadline = seconds, every_step_seconds, deadline
         self.started: float | None = None
         self._slowest_step = 0.0
         self._waypoints = 0
@@ -82,10 +82,10 @@ class Itinerary:
         steps = (left + (course.loop.done + left) * (passes - 1)) / course.cycle
         if course.holds_loops:
             return self.spent + steps * course.step_seconds <= self.seconds and steps <= MOST_STEPS / 2
-        each = max(course.step_seconds, self.whole_seconds / MOST_STEPS * (course.kind == "training"))
-        if self.spent + steps * each <= self.whole_seconds:
+        each = max(course.step_seconds, self.every_step_seconds / MOST_STEPS * (course.kind == "training"))
+        if self.spent + steps * each <= self.every_step_seconds:
             return True
-        spare = min(self.whole_seconds / 2, self.seconds - NEEDED_STEPS * self._slowest_step)
+        spare = min(self.every_step_seconds / 2, self.seconds - NEEDED_STEPS * self._slowest_step)
         share = max(0, spare - self.spent + course.ran * each) / passes
         if course.kind == "evaluation":
             return left * each < max(SHORTEST_SKIP_SECONDS, self._slowest_step) or course.ran * each < share

@@ -15,7 +15,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..mirror import files_in
+from ...model.gating import SavedFile, SavedTensor
+from ..isolation.mirror import Mirror, files_in
 from ..spec import Spec
 from .sketches import form_of, is_tensor, sketch
 
@@ -28,18 +29,19 @@ LARGEST_TEXT_BYTES = 50_000_000
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff")
 
 
-def files_written(spec: Spec, since: float) -> list[dict[str, Any]]:
+def files_written(spec: Spec, since: float) -> list[SavedFile]:
     series: defaultdict[str, list[tuple[float, str, str]]] = defaultdict(list)
     for path, real in _in_scratch(spec):
         if real not in spec.files and not NOT_RESULTS.search(real) and (written := os.stat(path).st_mtime) >= since:
             name = os.path.relpath(real, spec.root) if real.startswith(spec.root + os.sep) else real
             series[re.sub(r"\d+", "", name)].append((written, name, path))
-    found: list[dict[str, Any]] = []
+    found: list[SavedFile] = []
+    mirror = Mirror(spec).base
     for files in series.values():
         for index, (written, name, path) in enumerate(sorted(files, key=lambda file: _by_number(file[1]))):
             size, is_at_an_end = os.stat(path).st_size, min(index, len(files) - 1 - index) < KEPT_OF_A_SERIES
             is_read = is_at_an_end or (len(files) <= LONGEST_SERIES and size < LARGEST_IN_A_SERIES)
-            found.append({"name": name, "time": written, **(_contents(path) if is_read else {"size": size})})
+            found.append(SavedFile(name=name, time=written, **(_contents(path, mirror) if is_read else {"size": size})))
     return found
 
 
@@ -57,13 +59,17 @@ def _in_scratch(spec: Spec) -> Iterator[tuple[str, str]]:
         yield from ((path, top + path[len(layer) :]) for path in files_in(layer))
 
 
-def _contents(path: str) -> dict[str, Any]:
+def _contents(path: str, mirror: str) -> dict[str, Any]:
+    """A checkpoint may name files by their paths in the mirror, which are other in each run."""
     lines: list[str] = []
-    tensors: dict[str, Any] = {}
+    tensors: dict[str, SavedTensor] = {}
     with open(path, "rb") as file, contextlib.suppress(Exception):  # it is then compared by its bytes
         _flatten(_loaded(path, file), "", lines, tensors, depth=10)
         kept = lines if len(lines) <= MOST_LINES else lines[: MOST_LINES // 2] + lines[-MOST_LINES // 2 :]
-        return {"lines": [line[:2000].encode(errors="replace").decode() for line in kept], "tensors": tensors}
+        return {
+            "lines": [line.replace(mirror, "")[:2000].encode(errors="replace").decode() for line in kept],
+            "tensors": {name.replace(mirror, ""): tensor for name, tensor in tensors.items()},
+        }
     with open(path, "rb") as file:
         return {"digest": hashlib.file_digest(file, "blake2b").hexdigest(), "size": file.tell()}
 
@@ -97,7 +103,7 @@ def _loaded(path: str, file: io.BufferedReader) -> Any:
     return Text(text.splitlines())
 
 
-def _flatten(value: Any, path: str, lines: list[str], tensors: dict[str, Any], depth: int) -> None:
+def _flatten(value: Any, path: str, lines: list[str], tensors: dict[str, SavedTensor], depth: int) -> None:
     if isinstance(value, Text):
         lines += value
     elif is_tensor(value) or (type(value).__name__ == "ndarray" and value.dtype.kind in "biufc"):
@@ -107,7 +113,7 @@ def _flatten(value: Any, path: str, lines: list[str], tensors: dict[str, Any], d
                 if is_tensor(value)
                 else sys.modules["torch"].tensor(value.astype("complex128" if value.dtype.kind == "c" else "float64"))
             )
-            tensors[path] = {"form": form_of(value), "sketch": sketch(tensor)}
+            tensors[path] = SavedTensor(form=form_of(value), sketch=sketch(tensor))
     elif isinstance(value, str | numbers.Number | os.PathLike | type(None)):
         lines.append(f"{path} = {value}")
     elif depth and len(lines) < 50 * MOST_LINES:

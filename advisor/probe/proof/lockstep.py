@@ -8,15 +8,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..graphs import nodes_behind
-from ..imports import when_imported, wrap
-from ..work import Event, Work
+from ...model.gating import Moved, Parameter, Sketch
+from ..collectors.graphs import nodes_behind
+from ..collectors.optimizers import parameters_of
+from ..hooks.imports import when_imported, wrap
+from ..hooks.work import Event, Work
 from .census import Census
-from .sketches import Sketch, change, local, sketch
+from .sketches import change, local, sketch
 from .tape import Entry, Tape, pack, unpack
 
-MOST_WHOLE_VALUES = 4_000_000
-MOST_WHOLE_BYTES = 300_000_000
+MOST_EXACT_VALUES = 4_000_000
+MOST_EXACT_BYTES = 300_000_000
 """For a larger update, or on a longer tape, the leader hands on only the signs of its gradients."""
 
 
@@ -25,14 +27,15 @@ class LockStep:
         self.work, self.census, self.tape = work, census, tape
         self.leaders_next: Callable[[], Entry] | None = None
         """None in the run that leads."""
-        self.on_update: Callable[[dict[int, Any]], None] = lambda _: None
+        self.on_update: Callable[[dict[int, Moved]], None] = lambda _: None
         self.has_optimizer: Callable[[], bool] = lambda: False
-        self.described: dict[int, dict[str, Any]] = {}
+        self.described: dict[int, Parameter] = {}
         self.loss_scale = 1.0
         self._jitter, self._jittered = jitter, set[int]()
         self._numbers: dict[int, tuple[Any, int]] = {}
         self._names: dict[int, tuple[int, str]] = {}
-        self._open: list[tuple[Any, dict[str, Sketch]]] = []
+        self._open: list[tuple[Any, Moved, Sketch]] = []
+        """Each parameter of the update under way, with its record and the values that it starts from."""
         self._adopted: list[Any] = []
         work.before.append(self._before)
         work.after.append(self._after)
@@ -52,21 +55,20 @@ class LockStep:
             self._spoil_new_memory(event)
             overflowed = getattr(event.subject, "found_inf", None)  # a fused optimizer skips and unscales for itself
             if not (overflowed is not None and bool(overflowed)) and not _asks_for_gradients(event.subject):
-                self._synchronise(_parameters_of(event.subject), float(getattr(event.subject, "grad_scale", None) or 1))
+                self._synchronise(parameters_of(event.subject), float(getattr(event.subject, "grad_scale", None) or 1))
 
     def _after(self, event: Event) -> None:
         outer = self.work.open[0]
         if event.kind == "update":
             self.work.torch.empty_like = event.notes["empty_like"]
         elif event.kind == "backward" and outer.kind == "update" and _asks_for_gradients(outer.subject):
-            self._synchronise(_parameters_of(outer.subject), 1)
+            self._synchronise(parameters_of(outer.subject), 1)
         elif event.kind == "backward" and not self.has_optimizer():
             self._synchronise(self._trained_by_hand(event), 1)
         else:
             return
-        for parameter, record in self._open:
-            record["update"] = change(record["start"], sketch(parameter))
-            del record["start"]
+        for parameter, record, start in self._open:
+            record.update = change(start, sketch(parameter))
         self._move(self._adopted)
         self._open, self._adopted = [], []
 
@@ -90,22 +92,22 @@ class LockStep:
 
     def _synchronise(self, parameters: list[Any], scale: float) -> None:
         trained = self._in_order([each for each in parameters if each.grad is not None])
-        records = [{"weights": sketch(each), "gradient": sketch(each.grad, scale)} for each in trained]
+        records = [Moved(weights=sketch(each), gradient=sketch(each.grad, scale)) for each in trained]
         entry = self.leaders_next() if self.leaders_next else self._lead(trained, records, scale)
         by_number = {}
         for parameter, record in zip(trained, records, strict=True):
-            number = self._number(parameter, record["weights"], entry["parameters"])
-            by_number[number], record["start"] = record, record["weights"]
+            number = self._number(parameter, record.weights, entry["parameters"])
+            by_number[number] = record
             if given := entry["parameters"].get(number):
-                self._adopt(parameter, record, given, scale)
-            self._open.append((parameter, record))
+                self._adopt(parameter, given, scale)
+            self._open.append((parameter, record, given["sketch"] if given and given["weights"] else record.weights))
         self.on_update(by_number)
 
-    def _lead(self, trained: list[Any], records: list[dict[str, Sketch]], scale: float) -> Entry:
-        coarsely = sum(each.numel() for each in trained) > MOST_WHOLE_VALUES or self.tape.bytes > MOST_WHOLE_BYTES
+    def _lead(self, trained: list[Any], records: list[Moved], scale: float) -> Entry:
+        coarsely = sum(each.numel() for each in trained) > MOST_EXACT_VALUES or self.tape.bytes > MOST_EXACT_BYTES
         given = {
-            self._number(parameter, record["weights"], {}): {
-                "sketch": record["weights"],
+            self._number(parameter, record.weights, {}): {
+                "sketch": record.weights,
                 "gradient": pack(local(parameter.grad) / scale if scale != 1 else local(parameter.grad), coarsely),
                 "weights": None if coarsely else pack(local(parameter)),
             }
@@ -115,7 +117,7 @@ class LockStep:
         self.tape.write(entry)
         return entry if coarsely else {"parameters": {}}
 
-    def _adopt(self, parameter: Any, record: dict[str, Sketch], given: Entry, scale: float) -> None:
+    def _adopt(self, parameter: Any, given: Entry, scale: float) -> None:
         gradient = unpack(given["gradient"], parameter.device) * scale
         if parameter.grad.is_sparse:
             parameter.grad = (gradient if gradient.is_sparse else gradient.to_sparse(1)).to(parameter.dtype)
@@ -123,7 +125,6 @@ class LockStep:
             local(parameter.grad).data.copy_(gradient.to_dense())
         if given["weights"]:
             local(parameter).data.copy_(unpack(given["weights"], parameter.device))
-            record["start"] = given["sketch"]
             self._adopted.append(parameter)
 
     def _in_order(self, parameters: list[Any]) -> list[Any]:
@@ -132,7 +133,7 @@ class LockStep:
             named = (pair for model in self.census.models() for pair in model.named_parameters())
             self._names = {id(each): (index, name) for index, (name, each) in enumerate(named)}
             for key in self._numbers.keys() & self._names.keys():  # a model may have become part of another
-                self.described[self._numbers[key][1]]["name"] = self._names[key][1]
+                self.described[self._numbers[key][1]].name = self._names[key][1]
         return sorted(parameters, key=lambda each: self._names.get(id(each), (len(self._names),))[0])
 
     def _number(self, parameter: Any, weights: Sketch, offered: dict[int, Entry]) -> int:
@@ -143,11 +144,11 @@ class LockStep:
             own = -1 - len(self._numbers) if self.leaders_next else len(self._numbers)
             number = min(free, key=lambda n: math.dist(offered[n]["sketch"][1], weights[1]), default=own)
             self._numbers[id(parameter)] = parameter, number
-            self.described[number] = {
-                "name": self._names.get(id(parameter), (0, f"a tensor of shape {list(shape)}"))[1],
-                "size": shape.numel(),
-                "roundoff": self.work.torch.finfo(parameter.dtype).eps,
-            }
+            self.described[number] = Parameter(
+                name=self._names.get(id(parameter), (0, f"a tensor of shape {list(shape)}"))[1],
+                size=shape.numel(),
+                roundoff=self.work.torch.finfo(parameter.dtype).eps,
+            )
         return self._numbers[id(parameter)][1]
 
     def _move(self, weights: list[Any]) -> None:
@@ -160,10 +161,6 @@ class LockStep:
                 noise = torch.rand(values.shape, generator=generator, device="cpu").mul_(2).sub_(1)
                 values.addcmul_(values, noise.to(values), value=self._jitter)
                 self._jittered.add(id(weight))
-
-
-def _parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _asks_for_gradients(optimizer: Any) -> bool:

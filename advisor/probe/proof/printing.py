@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..imports import when_imported, wrap
-from ..sites import Sites
+from ...model.gating import Printed
+from ..hooks.imports import when_imported, wrap
+from ..hooks.sites import Sites
 from .sketches import is_tensor
 
 MOST_LINES, LONGEST_LINE = 20_000, 2000
@@ -19,7 +20,7 @@ KEEP_REAL_TIME = {*sys.stdlib_module_names, "torch", "filelock", __name__.partit
 class Printing:
     def __init__(self, moment: Callable[[], dict[str, Any]]) -> None:
         self.moment = moment
-        self.lines: list[dict[str, Any]] = []
+        self.lines: list[Printed] = []
         self._unfinished = {"stdout": "", "stderr": ""}
         for name in self._unfinished:
             self._listen(name)
@@ -39,10 +40,10 @@ class Printing:
                     self._note(name, line)
             return written
 
-    def _note(self, stream: str, text: str) -> None:
+    def _note(self, stream: Any, text: str) -> None:
         if len(self.lines) < MOST_LINES and text.strip():
             printable = text[:LONGEST_LINE].encode(errors="replace").decode()
-            self.lines.append({"stream": stream, "text": printable, **self.moment()})
+            self.lines.append(Printed(stream=stream, text=printable, **self.moment()))
 
     def _note_figures(self, figures: Any) -> None:
         for name, value in figures.items() if isinstance(figures, dict) else ():

@@ -4,13 +4,12 @@ import math
 import sys
 from typing import Any
 
+from ...model.gating import Sketch
+
 BINS = 13
 """A prime, so that a bin does not follow one column."""
 PART_SIZE = BINS * 2**18
 """Values widened at a time, since the model may fill the card."""
-
-Sketch = tuple[float | None, list[float]]
-"""The norm, or None if a value is not finite, and the sum of every thirteenth value from each start."""
 
 
 def sketch(tensor: Any, scale: float = 1) -> Sketch:
@@ -20,8 +19,8 @@ def sketch(tensor: Any, scale: float = 1) -> Sketch:
     flat = flat if flat.is_cuda else flat.cpu()  # MPS has no fp64
     norm, sums = _folded(flat)
     if not math.isfinite(norm):
-        return None, _folded(flat.double().nan_to_num(0, 0, 0))[1]
-    return norm / scale, [value / scale for value in sums]
+        return Sketch(None, _folded(flat.double().nan_to_num(0, 0, 0))[1])
+    return Sketch(norm / scale, [value / scale for value in sums])
 
 
 def _folded(flat: Any) -> tuple[float, list[float]]:
@@ -38,8 +37,8 @@ def _folded(flat: Any) -> tuple[float, list[float]]:
 
 def change(before: Sketch, after: Sketch) -> Sketch:
     """The sums are linear, so this needs no copy of the tensor as it was."""
-    sums = [b - a for a, b in zip(before[1], after[1], strict=True)]
-    return None if after[0] is None else math.hypot(*sums), sums
+    sums = [b - a for a, b in zip(before.sums, after.sums, strict=True)]
+    return Sketch(None if after.norm is None else math.hypot(*sums), sums)
 
 
 def local(tensor: Any) -> Any:

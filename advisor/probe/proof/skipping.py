@@ -6,8 +6,8 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from ..imports import when_imported, wrap
-from ..loops import Pass
+from ..hooks.imports import when_imported, wrap
+from ..hooks.loops import Pass
 
 
 class Skipper:

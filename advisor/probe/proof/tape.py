@@ -94,7 +94,7 @@ def pack(tensor: Any, coarsely: bool = False) -> Packed:
     flat = tensor.detach().reshape(-1)
     if not coarsely or flat.is_complex():
         data = flat.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
-        return "whole", tensor.shape, tensor.dtype, data
+        return "dense", tensor.shape, tensor.dtype, data
     size = float(flat.abs().sum(dtype=torch.float32)) / max(1, int(flat.count_nonzero()))
     codes = torch.constant_pad_nd((flat.sign() + 1).to(torch.uint8), (0, -len(flat) % 4)).view(4, -1)
     return "signs", tensor.shape, size, pack(codes[0] | codes[1] << 2 | codes[2] << 4 | codes[3] << 6)
@@ -105,7 +105,7 @@ def unpack(packed: Packed, device: Any) -> Any:
     form, shape, first, second = packed
     if form == "sparse":
         return torch.sparse_coo_tensor(unpack(first, device), unpack(second, device), shape, check_invariants=False)
-    if form == "whole":
+    if form == "dense":
         flat = torch.frombuffer(bytearray(second), dtype=first) if second else torch.empty(0, dtype=first)
         return flat.view(shape).to(device)
     bits = unpack(second, device)

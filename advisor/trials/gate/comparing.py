@@ -21,7 +21,7 @@ class PatchedFailed(RunFailed):
 
 
 @dataclass
-class Comparison:
+class RunComparison:
     old: Ranks
     new: Ranks
     found: list[Deviation] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Comparer:
     patched: Part
     changed: ChangedLines
 
-    def compare(self, tolerances: dict[Kind, Tolerance], fixes_draws: bool, is_final: bool) -> Comparison:
+    def compare(self, tolerances: dict[Kind, Tolerance], fixes_draws: bool, is_final: bool) -> RunComparison:
         """Unless it `is_final`, a gross difference is not looked into."""
         for _ in range(MOST_ROUNDS):
             lead = self.runs.lead(self.before, fixes_draws)
@@ -54,30 +54,30 @@ class Comparer:
         return comparison
 
     def _without_made_up_steps(
-        self, first: Comparison, tolerances: dict[Kind, Tolerance], fixes_draws: bool
-    ) -> Comparison:
+        self, first: RunComparison, tolerances: dict[Kind, Tolerance], fixes_draws: bool
+    ) -> RunComparison:
         """Two ways to keep a figure may take a made-up step differently. So the real steps alone are compared."""
         second = self._once(self.runs.lead(self.before, fixes_draws, makes_up_steps=False), tolerances, is_final=True)
         agrees = not second.excesses and second.old[0].ended == second.new[0].ended == "completed"
         return replace(first, excesses=[]) if agrees else first
 
-    def repeat(self) -> Comparison:
+    def repeat(self) -> RunComparison:
         """Of the original with itself. On a GPU, two runs often do not have the same bits."""
         lead = self.runs.lead(self.before)
         old, again = self.runs.of(lead, lead.leader), self.runs.of(lead, Part("control", self.before))
-        return Comparison(old, again, judging.deviations(old[0], again[0]))
+        return RunComparison(old, again, judging.deviations(old[0], again[0]))
 
-    def _once(self, lead: Lead, tolerances: dict[Kind, Tolerance], is_final: bool) -> Comparison:
+    def _once(self, lead: Lead, tolerances: dict[Kind, Tolerance], is_final: bool) -> RunComparison:
         likely = [self.patched, *[Part("control", self.before, USUAL_JITTER)] * (tolerances is judging.ROUNDING)]
         old = self.runs.of(lead, lead.leader, likely)
         if old[0].error:
-            return Comparison(old, old)
+            return RunComparison(old, old)
         try:
             new = self.runs.of(lead, self.patched, likely[1:])
         except RunFailed as error:
             raise PatchedFailed(str(error)) from error
         if new[0].error:
-            return Comparison(old, new)
+            return RunComparison(old, new)
         ranks = [self._judge(lead, a, b, tolerances, is_final) for a, b in zip(old, new, strict=False)]
         worst = max(
             ranks, key=lambda each: (any(not e.doubt for e in each.excesses), bool(each.excesses), not each.is_exact)
@@ -88,8 +88,8 @@ class Comparer:
 
     def _judge(
         self, lead: Lead, old: GateRun, new: GateRun, tolerances: dict[Kind, Tolerance], is_final: bool
-    ) -> Comparison:
-        comparison = Comparison([old], [new], judging.deviations(old, new))
+    ) -> RunComparison:
+        comparison = RunComparison([old], [new], judging.deviations(old, new))
         jitter = max(map(judging.unit_roundoff, (old, new) if tolerances is judging.PRECISION else (old,)))
         for sign in (1, -1, 0):
             comparison.excesses = judging.excesses(
@@ -115,11 +115,11 @@ class Comparer:
                 return next((run for run in self.runs.of(lead, part) if run.rank == rank and not run.error), None)
         return None
 
-    def _has_a_remedy(self, comparison: Comparison, tolerances: dict[Kind, Tolerance]) -> bool:
+    def _has_a_remedy(self, comparison: RunComparison, tolerances: dict[Kind, Tolerance]) -> bool:
         """Changes how the next runs are made, where that may settle what these left open."""
         runs, old, new = self.runs, comparison.old[0], comparison.new[0]
         if old.error:
-            runs.whole |= set(old.cut[-1:])
+            runs.uncut_loops |= set(old.cut[-1:])
             return bool(old.cut)
         if comparison.noise.is_no_repeat(tolerances) and not runs.overrides_seeds:
             runs.overrides_seeds = True  # the script seeds itself from the clock
@@ -129,18 +129,18 @@ class Comparer:
             return False
         is_unsettled = bool(comparison.excesses or new.error)
         evaluates_apart = any(each.kind == "evaluation" for each in new.unreached)
-        if not runs.whole_evaluation and (evaluates_apart or (is_unsettled and any(not s.is_plain for s in old.skips))):
-            runs.whole_evaluation = True
+        if not runs.uncut_evaluation and (evaluates_apart or (is_unsettled and any(not s.is_plain for s in old.skips))):
+            runs.uncut_evaluation = True
             return True
         return any(each.kind == "stop" for each in new.unreached) and not old.unreached
 
 
-def _may_be_made_up(comparison: Comparison) -> bool:
+def _may_be_made_up(comparison: RunComparison) -> bool:
     in_doubt = all(each.doubt and each.deviation.kind in judging.LEFT_BEHIND for each in comparison.excesses)
     return bool(comparison.excesses and comparison.old[0].skips and in_doubt)
 
 
-def _may_be_a_flip(comparison: Comparison) -> bool:
+def _may_be_a_flip(comparison: RunComparison) -> bool:
     """A few small jumps in gradients or in a count, as when a value lies on a threshold. The second control moves
     every weight the other way, so one of the two crosses that threshold too."""
     jumps = [each.deviation for each in comparison.excesses]

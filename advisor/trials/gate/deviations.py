@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from advisor.model.gating import Call, GateRun, Line, Moved, Sketch, Update
+from advisor.model.gating import Call, GateRun, GateUpdate, Line, Moved, Sketch
 
 Kind = Literal[
     "inputs", "outputs", "loss", "weights", "gradient", "gradient size", "update", "length", "rates", "state",
@@ -96,7 +96,7 @@ def _farthest(old: list[Sketch], new: list[Sketch]) -> float:
     return max((apart(a, b) for a, b in zip(old, new, strict=False)), default=0.0)
 
 
-def _in_loss(index: int, a: Update, b: Update) -> Iterator[Deviation]:
+def _in_loss(index: int, a: GateUpdate, b: GateUpdate) -> Iterator[Deviation]:
     if a.is_finite != b.is_finite:
         yield Deviation("loss", index, math.inf, f"The loss is {'no longer ' * a.is_finite}finite.", in_training=True)
     elif a.loss is not None and b.loss is not None and a.loss != b.loss:
@@ -104,7 +104,7 @@ def _in_loss(index: int, a: Update, b: Update) -> Iterator[Deviation]:
         yield Deviation("loss", index, size, f"The loss is {b.loss:.7g}, and was {a.loss:.7g}.", in_training=True)
 
 
-def _in_parameters(index: int, a: Update, b: Update, old: GateRun, new: GateRun) -> Iterator[Deviation]:
+def _in_parameters(index: int, a: GateUpdate, b: GateUpdate, old: GateRun, new: GateRun) -> Iterator[Deviation]:
     """The worst tensor for each kind."""
     moves = [*a.parameters.values(), *b.parameters.values()]
     floor = SMALL_GRADIENT * max((each.gradient.norm or 0 for each in moves), default=0)

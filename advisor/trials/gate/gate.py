@@ -12,7 +12,7 @@ from advisor.model.recording import Observed
 from advisor.model.report import Difference, GateCheck, GateResult, Sameness
 from advisor.patching.changed_lines import ChangedLines
 from advisor.trials.gate import doubts, invariants, judging, reach
-from advisor.trials.gate.comparing import Comparer, Comparison, PatchedFailed
+from advisor.trials.gate.comparing import Comparer, PatchedFailed, RunComparison
 from advisor.trials.gate.deviations import Deviation
 from advisor.trials.gate.runs import GateRuns, Pace, Part
 
@@ -49,8 +49,8 @@ class Fault:
 
 
 class Gate:
-    def __init__(self, launcher: Launcher, pace: Pace, at_once: int = 1, whole: Sequence[str] = ()) -> None:
-        self.runs = GateRuns(launcher, pace, at_once, whole)
+    def __init__(self, launcher: Launcher, pace: Pace, at_once: int = 1, uncut_loops: Sequence[str] = ()) -> None:
+        self.runs = GateRuns(launcher, pace, at_once, uncut_loops)
 
     def run(self, job: Job) -> GateRun:
         lead = self.runs.lead(job)
@@ -94,8 +94,8 @@ class Gate:
         return _result(comparison, comparer.patched.job, claim, faults, list(claim.effects)[-1] if faults else effect)
 
     def _widen(
-        self, comparer: Comparer, as_it_is: Comparison, effects: Collection[Effect]
-    ) -> tuple[Comparison, Effect]:
+        self, comparer: Comparer, as_it_is: RunComparison, effects: Collection[Effect]
+    ) -> tuple[RunComparison, Effect]:
         """With the random draws fixed, a patch that draws otherwise still has to agree up to rounding."""
         old, new = as_it_is.old[0], as_it_is.new[0]
         has_fewer_bits = judging.unit_roundoff(new) > judging.unit_roundoff(old)
@@ -113,7 +113,7 @@ class Gate:
             new = self.run(after)
         except RunFailed as error:
             raise PatchedFailed(str(error)) from error
-        comparison = Comparison([new if old.error else old], [new])
+        comparison = RunComparison([new if old.error else old], [new])
         result = _result(
             comparison, after, replace(claim, required=ChangedLines()), _broken(comparison, claim), "training"
         )
@@ -122,14 +122,14 @@ class Gate:
         return result.model_copy(update={"checks": checks, "passed": passed, "verdict": None, "coverage": None})
 
 
-def _must_be_exact(comparer: Comparer, comparison: Comparison) -> bool:
+def _must_be_exact(comparer: Comparer, comparison: RunComparison) -> bool:
     old, repeat = comparison.old[0], comparer.repeat()
     picks_algorithms = old.settings and old.settings.gpu and old.settings.cudnn_benchmark  # by timing them, each time
     has_other_batches = old.batches == repeat.new[0].batches != comparison.new[0].batches
     return has_other_batches or (repeat.is_exact and not picks_algorithms)
 
 
-def _with_chance_in_mind(comparison: Comparison) -> Comparison:
+def _with_chance_in_mind(comparison: RunComparison) -> RunComparison:
     """Some draws cannot be fixed: those that a step makes itself, and batches made without a DataLoader."""
     updates = [*comparison.old[0].updates, *comparison.new[0].updates]
     if any(update.drew for update in updates) or any(each.deviation.kind == "inputs" for each in comparison.excesses):
@@ -141,7 +141,7 @@ def _with_chance_in_mind(comparison: Comparison) -> Comparison:
     return comparison
 
 
-def _broken(comparison: Comparison, claim: Claim) -> list[Fault]:
+def _broken(comparison: RunComparison, claim: Claim) -> list[Fault]:
     old, new = comparison.old[0], comparison.new[0]
     if new.error:
         _, doubt = doubts.about_training(old, new, claim.changed)
@@ -163,7 +163,7 @@ def _broken(comparison: Comparison, claim: Claim) -> list[Fault]:
     ]
 
 
-def _differences(comparison: Comparison) -> list[Fault]:
+def _differences(comparison: RunComparison) -> list[Fault]:
     """The first in what is computed, and the first in what is left behind."""
     faults, is_certain = dict[str, Fault](), any(not each.doubt for each in comparison.excesses)
     for each in comparison.excesses:
@@ -173,7 +173,7 @@ def _differences(comparison: Comparison) -> list[Fault]:
     return list(faults.values())
 
 
-def _result(comparison: Comparison, patched: Job, claim: Claim, faults: list[Fault], effect: Effect) -> GateResult:
+def _result(comparison: RunComparison, patched: Job, claim: Claim, faults: list[Fault], effect: Effect) -> GateResult:
     old, new = comparison.old[0], comparison.new[0]
     first = faults[0] if faults else None
     added, removed = reach.lines_not_run(claim.required, comparison.old, comparison.new)
@@ -213,7 +213,7 @@ def _result(comparison: Comparison, patched: Job, claim: Claim, faults: list[Fau
     )
 
 
-def _shortfalls(comparison: Comparison, claim: Claim, added: list[Site], removed: list[Site]) -> list[Fault]:
+def _shortfalls(comparison: RunComparison, claim: Claim, added: list[Site], removed: list[Site]) -> list[Fault]:
     old, new, faults = comparison.old[0], comparison.new[0], []
     if claim.took_effect and not claim.took_effect(new):
         faults.append(Fault("Took effect", "The patched run does not show the change.", True))
@@ -234,7 +234,7 @@ def _shortfalls(comparison: Comparison, claim: Claim, added: list[Site], removed
     return faults
 
 
-def _agreement(comparison: Comparison, effect: Effect) -> str:
+def _agreement(comparison: RunComparison, effect: Effect) -> str:
     updates = len(comparison.new[0].updates)
     span = f"In {updates} updates from the same weights" if updates else "In every call of a model"
     if comparison.is_exact:

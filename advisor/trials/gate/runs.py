@@ -6,19 +6,24 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
+from advisor.launch import host
 from advisor.launch.launcher import Launcher
 from advisor.launch.run import Run, RunFailed
 from advisor.model.gating import GateRun
 from advisor.model.job import Job
 from advisor.model.recording import Settings
-from advisor.trials.timing import CROWDED
+from advisor.model.scouting import Scouting
+from advisor.probe.orders import GateOrders
+from advisor.trials.timing.pairs import CROWDED
 
 WITHOUT_A_DEADLINE_SECONDS = 600
 MOST_LEADS = 4
 RUNS_AT_ONCE = 3
 """Where they fit side by side: the original, the patched script and a control."""
+CONTEXT_BYTES = 10**9
+"""What a process needs on a card before its first tensor."""
 ENDING_SECONDS = 5
 """For a run that meets its limit to finish its step, and for its recording to be read."""
 
@@ -33,7 +38,7 @@ class Pace:
 
     seconds: float
     """For visiting every epoch."""
-    whole_seconds: float
+    every_step_seconds: float
     """For running every step."""
     start_seconds: float = 0
     limit_seconds: float = math.inf
@@ -76,12 +81,23 @@ class Lead:
         return Part("leader", self.job)
 
 
+def runs_that_fit(launcher: Launcher, seen: Scouting, ranks: int) -> int:
+    """Side by side, in the memory of the machine and of the card. A gate run may take twice what the scout saw."""
+    fitting = [
+        RUNS_AT_ONCE if launcher.fits_two_runs else 1,
+        host.available_memory() // (2 * ranks * seen.peak_bytes + 1),
+    ]
+    if seen.peak_device_bytes is not None:
+        fitting.append((seen.device_capacity_bytes or 0) // (2 * seen.peak_device_bytes + CONTEXT_BYTES))
+    return max(1, min(fitting))
+
+
 class GateRuns:
-    def __init__(self, launcher: Launcher, pace: Pace, at_once: int, whole: Sequence[str]) -> None:
+    def __init__(self, launcher: Launcher, pace: Pace, at_once: int, uncut_loops: Sequence[str]) -> None:
         self.launcher, self.pace, self.at_once = launcher, pace, at_once
-        self.whole = set(whole)
+        self.uncut_loops = set(uncut_loops)
         """Loops that the script cannot do without any iteration of."""
-        self.whole_evaluation = self.overrides_seeds = False
+        self.uncut_evaluation = self.overrides_seeds = False
         self.share = 1.0
         """Of the time left, for the next comparison."""
         self.on_trial: tuple[Job, float] | None = None
@@ -163,25 +179,25 @@ class GateRuns:
         if part.role == "leader" and together == 1:  # the patched script and a control come after it
             left /= 3
         working = self.share * left - self.pace.start_seconds
-        settings: dict[str, Any] = {
-            "role": part.role,
-            "tape": lead.tape,
-            "wishes": lead.wishes,
-            "is_followed_live": together > 1,
-            "fixes_draws": lead.fixes_draws,
-            "makes_up_steps": lead.makes_up_steps,
-            "jitter": part.jitter,
-            "changed_lines": part.changed_lines,
-            "changed_files": [*part.changed_files],
-            "whole": sorted(self.whole),
-            "whole_evaluation": self.whole_evaluation,
-            "seconds": min(self.pace.seconds, 0.85 * working),
-            "whole_seconds": min(self.pace.whole_seconds, 0.35 * working),
-            "limit_seconds": max(1.0, min(left, self.pace.limit_seconds) if part.role == "leader" else left),
-            "step": self.pace.step,
-            "carrying": list(self.pace.carrying),
-        }
-        run = self.launcher.start(part.job, "gate", settings, override_seeds=self.overrides_seeds)
+        orders = GateOrders(
+            role=part.role,
+            tape=lead.tape,
+            wishes=lead.wishes,
+            is_followed_live=together > 1,
+            fixes_draws=lead.fixes_draws,
+            makes_up_steps=lead.makes_up_steps,
+            jitter=part.jitter,
+            changed_lines=part.changed_lines,
+            changed_files=[*part.changed_files],
+            uncut_loops=sorted(self.uncut_loops),
+            uncut_evaluation=self.uncut_evaluation,
+            seconds=min(self.pace.seconds, 0.85 * working),
+            every_step_seconds=min(self.pace.every_step_seconds, 0.35 * working),
+            limit_seconds=max(1.0, min(left, self.pace.limit_seconds) if part.role == "leader" else left),
+            step=self.pace.step,
+            carrying=list(self.pace.carrying),
+        )
+        run = self.launcher.start(part.job, orders, override_seeds=self.overrides_seeds)
         if self.on_trial and self.on_trial[0] == part.job:
             run.timeout = min(run.timeout, self.on_trial[1])
         return run

@@ -1,0 +1,1 @@
+"""The commands, each on one screen. The CLI and the API both call these."""

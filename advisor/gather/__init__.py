@@ -1,0 +1,1 @@
+"""The runs that yield evidence about a script."""

@@ -1,0 +1,1 @@
+"""From what the user typed, and from `pyproject.toml`, to what is run."""

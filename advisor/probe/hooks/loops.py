@@ -1,0 +1,159 @@
+"""Follows the script's loops as they run, and lets an observer end one early."""
+
+import gc
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from time import perf_counter
+from typing import Any
+
+from ...model.scouting import LIBRARY_LOOP, Outcome
+from ..faults import safely
+from .instrument import HOOK
+
+
+class Pass:
+    """One execution of a loop."""
+
+    __slots__ = ("done", "fetch_seconds", "key", "notes", "sources", "was_cut")
+
+    def __init__(self, key: str, *sources: Any) -> None:
+        self.key, self.sources = key, sources
+        self.done = 0
+        self.fetch_seconds = 0.0
+        self.was_cut = False
+        self.notes: Any = None
+
+    def length(self) -> int | None:
+        """How many iterations it would make, where the iterable tells."""
+        if not self.sources:
+            return None
+        iterable, iterator = self.sources
+        return _size(iterable) or _length_behind(iterator, self.done, depth=4)
+
+
+class Observer:
+    """What a run's mode is told. Every method is optional."""
+
+    def enter(self, current: Pass) -> None:
+        pass
+
+    def proceed(self, current: Pass) -> bool:
+        """Called before each fetch of an item, the one that finds the end included. False ends the loop."""
+        return True
+
+    def leave(self, current: Pass) -> None:
+        pass
+
+    def close(self, ended: str) -> None:
+        """The run is over, and its result will be asked for."""
+
+    def result(self) -> Outcome:
+        return Outcome()
+
+
+class _LeadIn(Observer):
+    def __init__(self, until: str, beat: Callable[[], None]) -> None:
+        self.until, self.beat = until, beat
+
+    def proceed(self, current: Pass) -> bool:
+        self.beat()
+        return True
+
+
+class Loops:
+    def __init__(self) -> None:
+        self.observer = Observer()
+        self.stack: list[Pass] = []
+        self.muted = False
+        self.cut: list[str] = []
+        self._library = Pass(LIBRARY_LOOP)
+        self._lead_in: _LeadIn | None = None
+        setattr(sys, HOOK, self.watch)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._detach)
+
+    def watch(self, iterable: Iterable[Any], key: str) -> Iterable[Any]:
+        if self.muted or threading.current_thread() is not threading.main_thread():
+            return iterable
+        if self._lead_in and key == self._lead_in.until:
+            self._end_lead_in()
+        current = Pass(key)
+        safely(self._listener.enter, current)
+        started = perf_counter()
+        iterator = iter(iterable)
+        current.fetch_seconds = perf_counter() - started
+        current.sources = (iterable, iterator)
+        return self._follow(current)
+
+    def wait_for(self, key: str, beat: Callable[[], None]) -> None:
+        """Let the script run in full and unobserved until it enters this loop, as while a replay buffer fills."""
+        self._lead_in = _LeadIn(key, beat)
+
+    def _end_lead_in(self) -> None:
+        self._lead_in = None
+        for current in self.stack:  # limits count from the iteration that is under way
+            current.done = 1
+            safely(self.observer.enter, current)
+
+    @property
+    def _listener(self) -> Observer:
+        return self._lead_in or self.observer
+
+    def library_step(self) -> None:
+        safely(self.observer.proceed, self._library)
+        self._library.done += 1
+
+    def _follow(self, current: Pass) -> Iterator[Any]:
+        self.stack.append(current)
+        try:
+            while safely(self._listener.proceed, current) is not False:
+                yield self._fetch(current)
+            current.was_cut = True
+            self.cut.append(current.key)
+        except StopIteration:
+            pass
+        finally:
+            self.stack.remove(current)
+            safely(self._listener.leave, current)
+            current.sources = ()  # lets a loader's workers go when they would have gone
+
+    @staticmethod
+    def _fetch(current: Pass) -> Any:
+        started = perf_counter()
+        item = next(current.sources[1])
+        current.fetch_seconds += perf_counter() - started
+        current.done += 1
+        return item
+
+    def _detach(self) -> None:
+        self.muted, self.observer, self._lead_in = True, Observer(), None
+
+
+def _size(value: Any) -> int | None:
+    try:
+        return len(value)
+    except Exception:
+        return None
+
+
+def _length_behind(iterator: Any, done: int, depth: int) -> int | None:
+    """Look through `enumerate`, `zip` and progress bars for something that knows its length."""
+    if size := _size(iterator):
+        return size
+    if hasattr(iterator, "__length_hint__"):
+        try:
+            return done + int(iterator.__length_hint__())
+        except Exception:
+            return None
+    frame = getattr(iterator, "gi_frame", None)
+    if frame:
+        return _size(frame.f_locals.get("self"))
+    if not depth or not isinstance(iterator, enumerate | zip | map):
+        return None
+    parts = gc.get_referents(iterator)
+    if not isinstance(iterator, enumerate):
+        parts = [part for group in parts if isinstance(group, tuple) for part in group]
+    lengths = (_length_behind(part, done, depth - 1) for part in parts if hasattr(part, "__next__"))
+    return min(filter(None, lengths), default=None)

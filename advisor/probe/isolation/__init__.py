@@ -1,0 +1,1 @@
+"""Keeps a run away from the user's files and accounts."""

@@ -1,0 +1,1 @@
+"""Runs a script that demands a GPU on the CPU."""

@@ -1,0 +1,1 @@
+"""Starts, runs and ends the processes of one run."""

@@ -1,0 +1,1 @@
+"""A check's folder, and reading one back."""

@@ -1,0 +1,1 @@
+"""Chooses the fixes to recommend, within the budget."""

@@ -1,0 +1,1 @@
+"""Times two versions of a script against each other."""

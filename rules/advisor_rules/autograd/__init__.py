@@ -1,0 +1,1 @@
+"""Rules about graphs that are built for nothing, or kept too long."""

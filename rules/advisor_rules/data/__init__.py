@@ -1,0 +1,1 @@
+"""Rules about loading and batching data."""

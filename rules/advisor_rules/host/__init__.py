@@ -1,0 +1,1 @@
+"""Rules about what Python does between kernels."""

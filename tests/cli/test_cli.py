@@ -1,0 +1,160 @@
+"""The commands, as a user runs them."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from advisor.testing import write
+from harness import advisor, snapshot
+
+SLOW_STORAGE = """
+    import argparse, time
+    import torch
+    from torch.utils.data import DataLoader, Dataset
+
+    class Remote(Dataset):  # données
+        def __len__(self):
+            return 96
+
+        def __getitem__(self, index):
+            time.sleep(0.005)
+            return torch.full((4,), index / 96)
+
+    if __name__ == "__main__":
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--jobs", type=int, default=0)
+        parser.add_argument("--api-key")
+        args = parser.parse_args()
+        loader = DataLoader(Remote(), batch_size=4, num_workers=args.jobs)
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for epoch in range(50):
+            for batch in loader:
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+            torch.save(model.state_dict(), "last.pt")
+"""
+
+
+def test_check_apply_and_undo_on_a_file_saved_on_windows(tmp_path):
+    folder = write(tmp_path / "mes modèles", SLOW_STORAGE)
+    script = folder / "train.py"
+    original = b"\xef\xbb\xbf" + script.read_bytes().replace(b"    ", b"\t").replace(b"\n", b"\r\n").rstrip()
+    script.write_bytes(original)
+
+    checked = advisor("check", "--select", "loader-stall", "train.py", "--api-key", "opensesame1", cwd=folder)
+    assert checked.returncode == 0, checked.stderr
+    assert "faster" in checked.stdout
+    assert sorted(path.name for path in folder.iterdir()) == [".advisor", "train.py"]
+    assert (folder / ".advisor/.gitignore").read_text() == "*\n"
+    (out,) = (folder / ".advisor").glob("2*")
+    report = json.loads((out / "report.json").read_text())
+    assert [(each["rule"], each["file"], each["line"]) for each in report["findings"]] == [
+        ("loader-stall", "train.py", 18)
+    ]
+    assert report["recommended"]["speedup"]["low"] > 1.02
+    assert json.loads((out / "trace.json").read_text())["traceEvents"]
+    assert not any(b"opensesame1" in path.read_bytes() for path in out.iterdir())
+    subprocess.run(["git", "apply", "--check", out / "fixes.patch"], cwd=folder, check=True)
+
+    assert "default=" in advisor("apply", "--dry-run", cwd=folder).stdout
+    assert script.read_bytes() == original
+    assert advisor("apply", cwd=folder).returncode == 0
+    patched = script.read_bytes()
+    assert patched.startswith(b"\xef\xbb\xbf") and patched.count(b"\n") == patched.count(b"\r\n")
+    assert b"default=0" not in patched
+    assert "applied already" in advisor("apply", cwd=folder).stderr
+    assert advisor("apply", "--undo", cwd=folder).returncode == 0
+    assert script.read_bytes() == original
+
+    same = json.loads(advisor("compare", "--json", out, out, cwd=folder).stdout)
+    assert (same["verdict"], same["speedup"]["estimate"]) == ("inconclusive", 1)
+
+
+def test_candidates_that_do_not_fit_say_what_budget_they_need(tmp_path):
+    before = snapshot(write(tmp_path / "project", SLOW_STORAGE))
+    assert (
+        advisor("check", "--budget", 0, "--out", tmp_path / "out", "train.py", cwd=tmp_path / "project").returncode == 0
+    )
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert report["trials"] and all(t["state"] == "out of budget" and t["budget_needed"] > 0 for t in report["trials"])
+    assert not [outcome for outcome in report["rules"] if outcome["state"] == "error"]
+    assert snapshot(tmp_path / "project") == before
+    applied = advisor("apply", tmp_path / "out", cwd=tmp_path)
+    assert (applied.returncode, applied.stdout) == (0, "Nothing to apply.\n")
+
+
+def test_ctrl_c_during_the_trials_writes_the_report_so_far(tmp_path):
+    command = [sys.executable, "-m", "advisor", "check", "--out", "out", "train.py"]
+    with subprocess.Popen(command, cwd=write(tmp_path, SLOW_STORAGE), stderr=subprocess.PIPE, text=True) as check:
+        next(line for line in check.stderr if "Trying" in line)
+        check.send_signal(signal.SIGINT)
+        assert check.wait(60) == 130
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert report["interrupted"] and report["findings"] and report["recommended"] is None
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        (None, "Cannot read train.py: No such file"),
+        ("def f(:\n", "syntax error"),
+        ("def f():\n    for i in range(2):\n        1 / 0\nf()", 'train.py", line 3, in f'),
+        ("import missing_package", "No module named 'missing_package'"),
+        ("import argparse; argparse.ArgumentParser().error('give --data')", "give --data"),
+        ("import time; time.sleep(600)", "raise --timeout"),
+        ("import os; os.kill(os.getpid(), 9)", "killed by SIGKILL"),
+        ("input('name?')", "EOFError"),
+        ("print('hello')", "no step was seen"),
+    ],
+)
+def test_a_script_that_cannot_be_checked_gets_its_cause(tmp_path, script, said):
+    done = advisor(
+        "check", "--timeout", 3 if "sleep" in (script or "") else 60, "train.py", cwd=write(tmp_path, script)
+    )
+    assert done.returncode == 1
+    assert said in done.stderr
+    assert "probe/" not in done.stderr and "cli.py" not in done.stderr
+    assert not (tmp_path / ".advisor").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["check", "--select", "nonsense", "train.py"], "no rule `nonsense`"),
+        (["check", "--bugdet", "3", "train.py"], "--bugdet"),
+        (["check", "--out", "train.py", "train.py"], "not a writable folder"),
+        (["check", "--out", "mine", "train.py"], "would be overwritten"),
+        (["apply"], "no report under"),
+        (["apply", "mine"], "not a report"),
+        (["apply", "newer"], "format version 2"),
+        (["compare", "train.py", "mine"], "not one of each"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(tmp_path, arguments, said):
+    write(tmp_path, "pass", mine__report_json="[]", newer__report_json='{"schema_version": 2}')
+    done = advisor(*arguments, cwd=tmp_path)
+    assert done.returncode and said in done.stderr and "Traceback" not in done.stderr
+
+
+def test_compare_times_two_scripts_and_can_fail_a_build(tmp_path):
+    script = """
+        import sys, time, torch
+        model = torch.nn.Linear(4, 1)
+        for step in range(10):
+            time.sleep(float(sys.argv[1]))
+            model(torch.ones(4)).backward()
+    """
+    done = advisor(
+        "compare", "--json", "--fail-slower", 20, "train.py 0.01", "train.py 0.06", cwd=write(tmp_path, script)
+    )
+    assert (done.returncode, json.loads(done.stdout)["verdict"]) == (1, "slower")
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, advisor.cli; print({'torch', 'pydantic', 'libcst', 'scipy'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -1,0 +1,188 @@
+"""What the three renderers say."""
+
+import io
+import re
+from collections.abc import Callable
+from html import unescape
+
+import pytest
+from rich.console import Console
+
+import sample_reports as samples
+from advisor.model.report import Cost, Environment, Report
+from advisor.model.trace import TraceProfile
+from advisor_reports import charts, formats, listings
+from advisor_reports.html import MAX_BYTES, render_html
+from advisor_reports.markdown import render_markdown
+from advisor_reports.terminal import print_verdict
+
+Renderer = Callable[[Report, str], str]
+
+
+def terminal_text(report: Report, folder: str, encoding: str = "utf-8") -> str:
+    pipe = io.TextIOWrapper(io.BytesIO(), encoding)
+    print_verdict(report, folder, Console(file=pipe, width=80, force_terminal=False))
+    pipe.seek(0)
+    return pipe.read()
+
+
+def page_text(report: Report, folder: str) -> str:
+    return unescape(re.sub(r"<(style|script)>.*?</\1>|<[^>]*>", "", render_html(report, folder), flags=re.DOTALL))
+
+
+@pytest.fixture(params=[terminal_text, render_markdown, page_text])
+def render(request: pytest.FixtureRequest) -> Renderer:
+    renderer: Renderer = request.param
+    return renderer
+
+
+@pytest.mark.parametrize("name", samples.SAMPLES)
+def test_no_python_value_leaks_into_the_text(render: Renderer, name: str) -> None:
+    assert not re.search(r"\b(None|nan|inf)\b", render(samples.SAMPLES[name](), "out"))
+
+
+def test_a_gain_comes_with_its_interval_labels_and_commands(render: Renderer) -> None:
+    text = render(samples.large_gain(), "my runs/1")
+    assert f"2.37{formats.TIMES} faster with 2 fixes" in text
+    assert f"2.23{formats.TIMES} to 2.51{formats.TIMES}" in text
+    assert "advisor apply 'my runs/1' --with batch-size" in text
+    for expected in ("train.py:41", "fewer bits", "at most 31%", "--budget 240", "Not measured here: tf32", "8 cores"):
+        assert expected in text
+
+
+def test_a_freed_leak_claims_no_speed(render: Renderer) -> None:
+    text = render(samples.leak(), "out")
+    assert "No speed-up is claimed" in text
+    assert "583 steps" in text
+    assert not re.search("faster|Whole job", text)
+
+
+def test_a_crash_names_the_error_and_the_fix(render: Renderer) -> None:
+    text = render(samples.crash(), "out")
+    assert "RuntimeError: Trying to backward" in text
+    assert "advisor apply out --with rnn-history" in text
+
+
+@pytest.mark.parametrize("report", [samples.no_gain(), samples.gpu_trace(), samples.report()])
+def test_without_a_fix_there_is_nothing_to_apply(render: Renderer, report: Report) -> None:
+    text = render(report, "out")
+    assert "advisor apply" not in text
+    assert formats.NOT_MEASURED in text
+
+
+def test_kept_trials_are_not_in_a_patch_that_was_never_confirmed(render: Renderer) -> None:
+    text = render(samples.large_gain().model_copy(update={"recommended": None, "interrupted": True}), "out")
+    assert "interrupted" in text
+    assert "Not confirmed" in text
+    assert "In the patch" not in text
+
+
+def test_the_mirror_tier_is_best_effort(render: Renderer) -> None:
+    assert "best effort" in render(samples.report(environment=Environment(isolation="mirror")), "out")
+
+
+def test_control_characters_never_reach_the_reader(render: Renderer) -> None:
+    text = render(samples.with_text(samples.large_gain(), "\x1b[2J\x9b\u202e\udc80"), "out\x1b\udc80")
+    assert not re.search("[\x1b\x9b\u202e\udc80]", text)
+
+
+def test_the_verdict_fits_a_screen_and_shows_markup_as_text() -> None:
+    assert len(terminal_text(samples.large_gain(), "out").splitlines()) <= 30
+    assert "[/bold] :smile:" in terminal_text(samples.with_text(samples.large_gain(), "[/bold] :smile:"), "out")
+
+
+def test_the_verdict_prints_to_an_ascii_pipe() -> None:
+    assert "2.37x faster" in terminal_text(samples.large_gain(), "résumé", "ascii")
+
+
+def test_markdown_keeps_users_text_inert() -> None:
+    text = render_markdown(samples.report(notes=["<img> [a](b) @torch `x[0]`"]), "out")
+    assert "- \\<img\\> \\[a\\](b) @\u2060torch `x[0]`" in text
+    assert "````diff\n```\n````" in render_markdown(samples.with_text(samples.large_gain(), "```"), "out")
+
+
+def test_a_vast_report_stays_small_and_says_what_it_left_out() -> None:
+    report = samples.large_gain()
+    trace = samples.trace_profile().model_dump()
+    trace["timeline"] |= dict.fromkeys(["host", "device", "communication", "syncs"], trace["timeline"]["host"] * 2000)
+    profile = report.profile.model_copy(
+        update={"trace": TraceProfile(**trace), "modules": report.profile.modules * 500}
+    )
+    lists = {"findings": report.findings * 10, "trials": report.trials * 10, "profile": profile}
+    vast = samples.with_text(report.model_copy(update=lists), ('"' * 300 + "\n") * 20)
+    page = render_html(vast, "out")
+    assert len(page.encode()) < MAX_BYTES
+    assert "more in <code>report.json</code>" in page
+    assert len(render_markdown(vast, "out")) < 65_536
+
+
+def test_a_loss_that_is_not_finite_breaks_the_curve() -> None:
+    gate = samples.large_gain().trials[0].gate
+    assert gate
+    plot = charts.loss_plot(gate.model_copy(update={"losses_before": [], "losses_after": [1.0, 1.0, None, 1.0]}))
+    assert plot
+    assert plot.paths["patched"].count("M") == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (formats.milliseconds(None), "not measured"),
+        (formats.milliseconds(0.04), "40 µs"),
+        (formats.milliseconds(999.7), "1 s"),
+        (formats.seconds(7200), "2 h"),
+        (formats.size(999_999), "1 MB"),
+        (formats.percent(0.0002), "<0.1%"),
+        (formats.percent(0.998), "99.8%"),
+        (formats.cost(Cost(), "a step"), "cost not measured"),
+        (formats.cost(Cost(share=0), "a step"), "0% of a step"),
+    ],
+)
+def test_numbers(text: str, expected: str) -> None:
+    assert text == expected
+
+
+def test_a_fix_timed_on_one_pair_is_on_the_ladder_without_an_interval() -> None:
+    report = samples.large_gain()
+    first = report.trials[0]
+    assert first.measurement
+    single = first.measurement.model_copy(update={"speedup": None, "pairs": 1, "before_ms": 30, "after_ms": 10})
+    report = report.model_copy(
+        update={"trials": [first.model_copy(update={"measurement": single}), *report.trials[1:]]}
+    )
+    gain = charts.trial_gains(report)[0]
+    assert (gain.speedup.estimate, gain.has_interval) == (3, False)
+    assert f"3.00{formats.TIMES} no interval" in page_text(report, "out")
+
+
+def test_each_phase_is_shown_before_and_after() -> None:
+    report = samples.large_gain()
+    assert report.profile.phases
+    assert f"{formats.milliseconds(report.profile.phases.data_ms)} → 3 ms" in page_text(report, "out")
+
+
+def test_a_leak_is_a_key_figure_without_a_patch_too(render: Renderer) -> None:
+    assert "Unfixed, memory lasts" in render(samples.leak().model_copy(update={"recommended": None}), "out")
+
+
+def test_a_place_in_a_notebook_names_its_cell(render: Renderer) -> None:
+    report = samples.large_gain()
+    findings = [each.model_copy(update={"file": "a.ipynb", "cell": 4, "line": 2}) for each in report.findings]
+    assert "a.ipynb, cell 4, line 2" in render(report.model_copy(update={"findings": findings}), "out")
+
+
+def test_a_diff_names_its_places_and_keeps_code_that_looks_like_a_header() -> None:
+    diff = "--- a/my a.py\t\n+++ b/my a.py\t\n@@ -7,2 +7,1 @@\n--- a/b\n x\n"
+    diff += "--- a/b.ipynb\n+++ b/b.ipynb\n@@ cell 2, line 1 @@\n+y\n"
+    assert listings.diff_lines(diff) == [
+        ("place", "my a.py, line 7"),
+        ("removed", "--- a/b"),
+        ("", " x"),
+        ("place", "b.ipynb, cell 2, line 1"),
+        ("added", "+y"),
+    ]
+
+
+def test_times_to_compare_share_a_unit_where_they_can() -> None:
+    assert formats.times(137_000, 92_600) == ["137 s", "92.6 s"]
+    assert formats.times(2600, 120) == ["2.6 s", "120 ms"]

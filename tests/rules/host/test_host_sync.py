@@ -1,0 +1,162 @@
+from dataclasses import replace
+
+from advisor.engine import Evidence, Site
+from advisor.model.device import Preview, WouldBe
+from advisor.model.recording import Gpu
+from advisor.model.trace import BlockingCall, GpuProfile, IdleTime, TraceProfile
+
+TRAINING = """
+import collections
+import numpy as np
+import torch
+from torch import nn
+torch.set_num_threads(1)
+torch.manual_seed(0)
+model = nn.Linear(16, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+batches = [(x, x[:, :4].argmax(1)) for x in torch.randn(6, 96, 16)]
+{before}
+for epoch in range(3):
+    running = 0.0
+    for x, y in batches:
+        out = model(x)
+        loss = nn.functional.cross_entropy(out, y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+{step}
+{epoch}
+"""
+
+SPELLINGS = TRAINING.format(
+    before="""
+hits = misses = seen = zipped = tokens = top = as_tensor = 0
+mass, picked = 0.0, []
+by_class, totals = [0.0] * 4, collections.Counter()
+confusion, table = torch.zeros(4, 4, dtype=torch.long), np.zeros((4, 4))
+
+def accuracy(scores, wanted):
+    return sum(1 for row, label in zip(scores, wanted) if row.argmax() == label) / len(wanted)
+""",
+    step="""
+        _, guess = torch.max(out, 1)
+        for i in range(y.size(0)):
+            seen += 1
+            if guess[i] == y[i]:
+                hits += 1
+            else:
+                misses += 1
+        for p, t in zip(guess, y):
+            zipped += int(p == t)
+            confusion[t, p] += 1
+            table[t.item()][p.item()] += 1
+        same = guess == y
+        for i in range(64):
+            label = y[i]
+            by_class[label] += same[i].item()
+            totals[int(label)] += 1
+        for value in out[:, 0].detach():
+            if value < 0:
+                continue
+            mass += value.item() ** 2
+        grid, truth = guess.view(8, 12), y.view(8, 12)
+        for b in range(len(grid)):
+            for t in range(grid.shape[1]):
+                if truth[b][t] != 0 and grid[b, t] == truth[b, t]:
+                    tokens += 1
+        best = out.topk(2).indices
+        for i, label in enumerate(y):
+            top += 1 if label in best[i] else 0
+            picked.append(guess[i].item())
+        as_tensor += sum(guess == y)
+""",
+    epoch="""
+    with torch.no_grad():
+        print([accuracy(model(x), y) for x, y in batches])
+    print(hits, misses, seen, zipped, tokens, top, as_tensor, round(mass, 1), picked[-9:], by_class)
+    print(totals, confusion, table)
+""",
+)
+
+
+def test_loops_of_every_spelling_keep_their_values_and_types(lab, monkeypatch):
+    monkeypatch.setattr(
+        "advisor_rules.host.host_sync._is_costly", lambda *_: True
+    )  # or the clock decides on the cheapest
+    probe = lab.probe(SPELLINGS)
+    assert probe.fix("host-sync").caveat is None
+    patched = probe.proven("host-sync")
+    assert "hits += (guess == y).sum().item()" in patched
+    assert "y[:64]" in patched
+    assert "in range(y" not in patched and "zip(guess" not in patched and "zip(scores" not in patched
+
+
+def test_loops_that_do_more_than_count_are_declined(lab):
+    step = """
+        guess, streak = out.argmax(1), 0
+        for i in range(len(y)):
+            if guess[i] == y[i]:
+                streak += 1
+            if streak > 90:
+                break
+        for j in range(len(y)):
+            running += y[j].item()
+        for k in range(len(y)):
+            running += running * 1e-9 * y[k].item()
+        print(j)
+"""
+    (finding,) = lab.probe(TRAINING.format(before="", step=step, epoch="")).findings("host-sync")
+    assert len(finding.evidence) == 3
+    assert finding.declined
+
+
+def gpu_trace(*lines, idle_ms=2.0, in_optimizer=False):
+    calls = [
+        BlockingCall(
+            site=Site(file="train.py", line=line),
+            operator="aten::item",
+            call="cudaStreamSynchronize",
+            kind="read",
+            in_optimizer=in_optimizer,
+            calls=1,
+            blocked_ms=6,
+            idle_after_ms=idle_ms,
+        )
+        for line in lines
+    ]
+    idle = IdleTime(loader_ms=0, sync_ms=4, communication_ms=0, launch_ms=0, other_ms=0)
+    times = dict.fromkeys(("busy_ms", "compute_ms", "idle_ms", "kernel_ms", "blocked_ms", "kernel_launches"), 5)
+    unknown = dict.fromkeys(("median_kernel_us", "pageable_upload_ms", "pinned_upload_ms"))
+    return TraceProfile(step_ms=10, gpu=GpuProfile(idle=idle, blocking_calls=calls, **times, **unknown))
+
+
+def test_single_reads_matter_on_a_gpu_only(lab):
+    step = """\
+        running += loss.item() * len(y)
+        correct += (out.argmax(1) == y).sum().item()
+        if loss.item() > 100:
+            break
+        if correct_only := epoch == 1:
+            print(f"{running:.3f}", correct_only)"""
+    probe = lab.probe(TRAINING.format(before="correct = 0", step=step, epoch="    print(round(running, 2), correct)"))
+    assert probe.state("host-sync") == "passed"
+
+    def on_gpu(trace):
+        return probe.pretending({"gpu": Gpu(name="A100", capability=(8, 0), bytes=1 << 35)}, trace)
+
+    assert on_gpu(gpu_trace(19, in_optimizer=True)).state("host-sync") == "passed"
+    assert on_gpu(gpu_trace(19, idle_ms=0.01)).state("host-sync") == "passed"
+    assert "steers control flow" in on_gpu(gpu_trace(21)).findings("host-sync")[0].declined
+
+    gpu = on_gpu(gpu_trace(19, 20))
+    assert gpu.findings("host-sync")[0].cost.is_bound
+    patched = gpu.patched(gpu.fix("host-sync"))
+    assert "running += loss.detach().float() * len(y)" in patched
+    assert "{float(running):.3f}" in patched and "    correct = int(correct)" in patched
+    assert probe.gate(gpu.fix("host-sync")).passed
+
+    preview = Preview(syncs=[WouldBe(site=Site(file="train.py", line=19), name="item", calls_per_step=1)])
+    assert probe.pretending({}, preview=preview).findings("host-sync")[0].cost.share is None
+
+    trace_alone = replace(gpu, evidence=Evidence(gpu.evidence.environment, gpu.evidence.profile))
+    assert trace_alone.findings("host-sync")[0].cost.share == 0.4
