@@ -128,4 +128,4 @@ def test_the_published_schema_is_current():
     current = Report.model_json_schema()
     assert {name: sorted(part["properties"]) for name, part in (published["$defs"] | {"": published}).items()} == {
         name: sorted(part["properties"]) for name, part in (current["$defs"] | {"": current}).items()
-    }, "Regenerate it: see docs/architecture.md."
+    }, "Regenerate it: see CONTRIBUTING.md."

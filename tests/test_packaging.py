@@ -13,7 +13,7 @@ def test_a_wheel_runs_a_check(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     site = tmp_path / "site-packages"
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
-    assert (site / "advisor/demo/train.py.txt").exists()
+    assert (site / "advisor/demo/train.py.txt").exists() and (site / "advisor/testing.py").exists()
     script = """
         import torch
         model = torch.nn.Linear(2, 1)

@@ -3,7 +3,7 @@
 import libcst as cst
 
 from advisor.analysis.evidence import Evidence
-from advisor.model.recording import Framework, Observed
+from advisor.model.recording import Framework
 from advisor.patching import edits
 from advisor.patching.configs import Scalar
 from advisor.patching.origins import Rewrite
@@ -15,10 +15,6 @@ LOOP_OWNERS = ("lightning", "transformers")
 
 def named(evidence: Evidence, *names: str) -> Framework | None:
     return evidence.framework if evidence.framework and evidence.framework.name in names else None
-
-
-def shows(run: Observed, name: str, value: Scalar) -> bool:
-    return any(each.given.get(name) == value for each in run.frameworks)
 
 
 def set_option(evidence: Evidence, framework: Framework, name: str, value: Scalar) -> Rewrite:

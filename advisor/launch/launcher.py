@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import psutil
 
@@ -24,6 +24,7 @@ from advisor.model.base import AdvisorError
 from advisor.model.job import Job, Tier
 from advisor.probe.isolation import landlock
 from advisor.probe.orders import Orders
+from advisor.probe.process.server import ServerRequest
 from advisor.probe.process.starting import FORKS, SLEEPING_THREADS, command
 from advisor.probe.spec import Spec
 
@@ -118,7 +119,7 @@ class Launcher:
         if FORKS:
             (self.scratch / "warm").mkdir(exist_ok=True)
             self._warm = self._warm or self._serve(self.scratch / "warm")
-            self._send(self._warm, {"preload": packages})
+            self._send(self._warm, ServerRequest(preload=packages))
 
     def share_cores(self, sharing: bool) -> None:
         """While runs share cores, their idle threads sleep and do not spin. Such runs cannot be timed."""
@@ -205,7 +206,7 @@ class Launcher:
             shares_cores=self._shares_cores,
         )
         spec.save()
-        self._send(self._warm if self._warm and self._forking else self._cold, {"run": spec.path})
+        self._send(self._warm if self._warm and self._forking else self._cold, ServerRequest(spec.path))
         return run
 
     def _new_run(self, folder: Path, ranks: int) -> Run:
@@ -224,7 +225,7 @@ class Launcher:
         )
 
     @staticmethod
-    def _send(server: "subprocess.Popen[bytes]", request: dict[str, Any]) -> None:
+    def _send(server: "subprocess.Popen[bytes]", request: ServerRequest) -> None:
         assert server.stdin
         server.stdin.write(json.dumps(request).encode() + b"\n")
         server.stdin.flush()

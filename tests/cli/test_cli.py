@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from advisor.cli.options import parse
 from advisor.testing import write
 from harness import advisor, snapshot
 
@@ -158,3 +159,21 @@ def test_compare_times_two_scripts_and_can_fail_a_build(tmp_path):
 def test_help_imports_nothing_heavy():
     code = "import sys, advisor.cli; print({'torch', 'pydantic', 'libcst', 'scipy'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "target", "arguments", "budget"),
+    [
+        ("--budget 5 train.py --budget 7 -- -h", "train.py", ["--budget", "7", "--", "-h"], 5),
+        ("--budget=5 --standalone -m lab.train -m x", "lab.train", ["-m", "x"], 5),
+        ("--out train.py -- other.py --out", "other.py", ["--out"], None),
+    ],
+)
+def test_what_follows_the_script_is_the_scripts(words, target, arguments, budget):
+    given = parse(["check", *words.split()])
+    assert (given.target, given.arguments, given.budget) == (target, arguments, budget)
+
+
+def test_options_may_stand_between_files():
+    given = parse(["trace", "a.json", "--fail-on", "amp, tf32", "b.json", "--fail-on=any"])
+    assert ([path.name for path in given.traces], given.fail_on) == (["a.json", "b.json"], ["amp", "tf32", "any"])

@@ -72,7 +72,7 @@ def test_the_plug_in_from_the_guide_is_found_measured_and_applied(tmp_path):
 
 
 def test_the_rule_pages_are_up_to_date():
-    assert (DOCS / "rules.md").read_text() == catalogue(all_rules().values()), "see docs/writing-rules.md"
+    assert (DOCS / "rules.md").read_text() == catalogue(all_rules().values()), "see CONTRIBUTING.md"
 
 
 def test_ignore_protects_a_statement_from_any_of_its_lines(lab):

@@ -7,11 +7,20 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..hooks import machine
 from ..spec import Spec
 from . import keeper, running
 from .starting import FORKS, command
+
+
+class ServerRequest(NamedTuple):
+    """To start a run, or else to import packages."""
+
+    spec_path: str | None = None
+    preload: Sequence[str] = ()
 
 
 def main(role: str, path: str) -> None:
@@ -29,13 +38,13 @@ def serve(scratch: str) -> None:
     """Answer requests until the launcher closes our input or dies, then clear the scratch."""
     keepers = []
     for line in sys.stdin.buffer:
-        request = json.loads(line)
-        if "preload" in request:
-            preload(request["preload"])
+        request = ServerRequest(*json.loads(line))
+        if not request.spec_path:
+            preload(request.preload)
         elif not FORKS:
-            keepers.append(subprocess.Popen(command("keep", request["run"]), stdin=subprocess.DEVNULL))
+            keepers.append(subprocess.Popen(command("keep", request.spec_path), stdin=subprocess.DEVNULL))
         elif os.fork() == 0:
-            keeper.keep(Spec.load(request["run"]))
+            keeper.keep(Spec.load(request.spec_path))
     for started in keepers:
         started.wait()
     with contextlib.suppress(ChildProcessError):
@@ -45,7 +54,7 @@ def serve(scratch: str) -> None:
     os._exit(0)
 
 
-def preload(names: list[str]) -> None:
+def preload(names: Sequence[str]) -> None:
     before = dict(os.environ)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check starts CUDA, which no fork survives
     for name in names:

@@ -1,0 +1,1 @@
+"""Finds a file that is read again in every step."""

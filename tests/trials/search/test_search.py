@@ -1,0 +1,214 @@
+"""The search's decisions, on a bench whose times and verdicts are given. The statistics are the real ones."""
+
+import math
+import random
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import pytest
+
+from advisor.engine import Declined, Fix
+from advisor.engine.outcomes import Candidate, RuleFailed
+from advisor.launch.run import OutOfTime
+from advisor.model.job import Job
+from advisor.model.report import GateCheck, GateResult
+from advisor.model.scouting import Timing
+from advisor.trials.gate import WHOLE_JOB
+from advisor.trials.search.search import Search
+from advisor.trials.timing.pairs import SideFailed, TimedPairs, TimedRun
+
+EPOCHS = 100
+
+
+@dataclass(frozen=True)
+class Planted(Fix):
+    speedup: float = 1
+    confirmed: float | None = None
+    """Its speed-up on new runs, if its race was luck."""
+    added_bytes: int = 0
+    added_start: float = 0
+    fails: str | None = None
+    """The check of the gate that it fails."""
+    raises: Exception | None = None
+    overlaps: str | None = None
+
+
+def candidate(rule, speedup, effect="exact", others=(), **details):
+    fixes = [Planted(f"{rule} {each}", effect, [], speedup=each, **details) for each in (speedup, *others)]
+    return Candidate(rule, 0, fixes, expected_gain=1 - 1 / max(speedup, 1.05))
+
+
+@dataclass
+class GivenPairs(TimedPairs):
+    sides: tuple = ()
+    for_claim: bool = True
+    chance: random.Random = None
+
+    def add_pair(self):
+        if error := next((fix.raises for fix in self.sides[1] if isinstance(fix.raises, SideFailed | OutOfTime)), None):
+            raise error
+        self.pairs.append(tuple(map(self._run, self.sides)))
+        self.seconds.append(0)
+
+    def _run(self, fixes):
+        speedups = [(self.for_claim and fix.confirmed) or fix.speedup for fix in fixes]
+        seconds, start = self.chance.gauss(1, 0.005) / math.prod(speedups), sum(fix.added_start for fix in fixes)
+        counts = {"units": 1, "open_ended_iterations": 0, "peak_bytes": 0, "peak_device_bytes": None}
+        timing = Timing(slices=[seconds / 4] * 4, ready_seconds=start, **counts)
+        return TimedRun(timing, sum(fix.added_bytes for fix in fixes))
+
+
+@dataclass
+class GivenBench:
+    seconds: float = 0.01
+    """Of a pair of runs, and of a gate check."""
+    seed: int = 0
+    crash: str | None = None
+    gated: list = field(default_factory=list)
+    on_gpu, start_seconds = False, 0
+
+    def __post_init__(self):
+        self.chance, self.launcher = random.Random(self.seed), SimpleNamespace(deadline=None)
+        self.probed = SimpleNamespace(
+            job=Job("train.py", (), None, None),
+            survey=SimpleNamespace(error=self.crash),
+            plan=SimpleNamespace(epochs=EPOCHS, job_steps=None, step_seconds=0.01),
+            project=SimpleNamespace(diff=lambda _: ""),
+        )
+
+    def job(self, fixes):
+        if any(fix.overlaps and other.title.startswith(fix.overlaps) for fix in fixes for other in fixes):
+            raise Declined("they change the same line")
+        return self.probed.job.patched({fix.title: b"" for fix in fixes}, {})
+
+    def comparison(self, before, after, for_claim=True):
+        self.job(after)
+        side = SimpleNamespace(schedule=SimpleNamespace(unit="epoch"), compiles=False)
+        return GivenPairs(None, side, side, False, sides=(before, after), for_claim=for_claim, chance=self.chance)
+
+    def check(self, before, fix):
+        self.gated.append(fix.title)
+        parts = [each for each in self.known if each.title in fix.title.split("; ")]
+        if error := next((each.raises for each in parts if isinstance(each.raises, RuleFailed)), None):
+            raise error
+        failed = [GateCheck(name=each.fails, passed=False, detail="No.") for each in parts if each.fails]
+        verdict = "same" if not failed else "different" if failed[0].name == "Same result" else "unproved"
+        return GateResult(passed=not failed, effect=fix.effect, checks=failed, verdict=verdict)
+
+    def add_pair(self, comparison):
+        comparison.add_pair()
+
+    def pair_seconds(self, *_, **__):
+        return self.seconds
+
+    gate_seconds = pair_seconds
+
+    def keep(self, fix, speedup):
+        pass
+
+    def already_does(self, kept, fix):
+        return False
+
+
+def searched(*candidates, budget=100, bench=None):
+    bench = bench or GivenBench()
+    bench.known = [fix for each in candidates for fix in each.alternatives]
+    search = Search(bench, budget, lambda _: None)
+    search.run(candidates)
+    trials, recommended, optional = search.results()
+    return {trial.rule: trial for trial in trials}, recommended, optional
+
+
+def states(trials):
+    return {rule: trial.state for rule, trial in trials.items()}
+
+
+def test_winners_are_kept_by_expected_gain_and_the_claim_is_for_all_of_them():
+    bench = GivenBench()
+    trials, recommended, _ = searched(
+        candidate("small", 1.5), candidate("slow", 0.5), candidate("large", 2), bench=bench
+    )
+    assert states(trials) == {"large": "kept", "small": "kept", "slow": "rejected"}
+    assert recommended.rules == ["large", "small"] and recommended.speedup.estimate == pytest.approx(3, rel=0.03)
+    assert bench.gated == ["large 2", "small 1.5"]
+    assert recommended.job_seconds_before == pytest.approx(EPOCHS, rel=0.03)
+
+
+def test_the_fastest_alternative_is_kept():
+    assert searched(candidate("workers", 2, others=(4, 3)))[0]["workers"].title == "workers 4"
+
+
+@pytest.mark.parametrize(
+    ("details", "state", "said"),
+    [
+        ({"fails": "Same result"}, "rejected", "The gate refused"),
+        ({"fails": "Changed lines"}, "inconclusive", "could not prove"),
+        ({"fails": WHOLE_JOB}, "optional", "as far as the gate could go"),
+        ({"effect": "training"}, "optional", "changes what is learned"),
+        ({"added_bytes": 10**13}, "optional", "more memory"),
+        ({"added_start": 10 * EPOCHS}, "rejected", "at the start"),
+        ({"unmeasurable": "It needs a GPU."}, "not measured", "needs a GPU"),
+        ({"raises": SideFailed(1, "It crashed.")}, "rejected", "It crashed"),
+        ({"raises": SideFailed(0, "It hung.")}, "inconclusive", "without it could not be timed"),
+        ({"raises": OutOfTime()}, "out of budget", "the budget did not leave"),
+        ({"raises": RuleFailed("odd", "It raised.")}, "rejected", "Its rule has an error"),
+        ({"replaces": ("good",)}, "rejected", "does not go with"),
+        ({"overlaps": "good"}, "rejected", "cannot be combined"),
+    ],
+)
+def test_a_fast_fix_with_a_flaw_stays_out_of_the_patch_and_costs_no_other(details, state, said):
+    trials, recommended, optional = searched(candidate("good", 3), candidate("odd", 2, **details))
+    assert (recommended.rules, trials["odd"].state) == (["good"], state) and said in trials["odd"].reason
+    assert [each.rule for each in optional] == ["odd"] * (state == "optional")
+
+
+def test_a_gain_that_new_runs_do_not_confirm_is_not_recommended():
+    trials, recommended, _ = searched(candidate("lucky", 2, confirmed=1))
+    assert recommended is None and "did not confirm" in trials["lucky"].reason
+
+
+def test_a_fix_that_frees_memory_outlives_a_lucky_one_and_claims_no_speed():
+    _, recommended, _ = searched(candidate("lucky", 2, confirmed=1), candidate("leak", 1, frees_memory=True))
+    assert (recommended.rules, recommended.gain) == (["leak"], "memory")
+
+
+def test_without_budget_nothing_is_run_and_each_fix_names_the_budget_it_needs():
+    bench = GivenBench(seconds=10)
+    trials, recommended, _ = searched(candidate("a", 3), candidate("b", 2), budget=0, bench=bench)
+    assert recommended is None and not bench.gated and 0 < trials["a"].budget_needed < trials["b"].budget_needed
+
+
+def test_with_slow_runs_fixes_are_timed_together_and_gated_by_class():
+    bench, fixes = GivenBench(seconds=10), [candidate("a", 2, "rounding"), candidate("b", 1.5), candidate("c", 1.2)]
+    trials, recommended, _ = searched(*fixes, bench=bench)
+    assert bench.gated == ["b 1.5; c 1.2", "a 2"] and recommended.effect == "rounding"
+    assert all("only together" in trial.reason for trial in trials.values())
+
+
+def test_a_wrong_fix_does_not_ride_along_with_others():
+    fixes = [candidate("wrong", 2, fails="Same result"), candidate("right", 1.5), candidate("fine", 1.2)]
+    _, recommended, _ = searched(*fixes, bench=GivenBench(seconds=10))
+    assert set(recommended.rules) == {"right", "fine"}
+
+
+def test_for_a_script_that_crashes_only_a_repair_is_offered():
+    fixes = candidate("detach", 1, "training"), candidate("other", 2)
+    trials, recommended, optional = searched(*fixes, bench=GivenBench(crash="RuntimeError"))
+    assert states(trials) == {"detach": "optional", "other": "inconclusive"}
+    assert recommended is None and optional[0].speedup is None
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_whatever_is_recommended_passed_the_gate_and_is_as_fast_as_claimed(seed):
+    chance = random.Random(seed)
+    fixes = [
+        candidate(
+            f"rule{index}", chance.choice([0.7, 1, 1.01, 1.3, 2]), fails=chance.choice([None, None, "Same result"])
+        )
+        for index in range(5)
+    ]
+    _, recommended, _ = searched(*fixes, bench=GivenBench(seed=seed))
+    sound = {each.rule: each.alternatives[0].speedup for each in fixes if not each.alternatives[0].fails}
+    chosen = recommended.rules if recommended else []
+    assert {rule for rule in sound if sound[rule] > 1.1} <= set(chosen) <= {rule for rule in sound if sound[rule] >= 1}
+    assert not chosen or recommended.speedup.estimate == pytest.approx(math.prod(map(sound.get, chosen)), rel=0.03)
