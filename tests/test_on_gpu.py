@@ -1,7 +1,11 @@
-"""The CUDA paths, live. Only a GPU can run these. With ADVISOR_RECORD set to a folder, they save their evidence."""
+"""The CUDA paths, live: on the machine's GPU, or else on the stand-in card.
+
+With ADVISOR_RECORD set to a folder, the tests of the fixes save their evidence.
+"""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,15 +13,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from advisor.testing import write
-from cuda_scripts import PRODUCTS, RUNNING_SUM, SCRIPTS, SMALL, save_recording, script
+from advisor.testing import Lab, write
+from cards import HAS_GPU, STUBCUDA, launcher_in, needs_a_real_gpu
+from cuda_scripts import PRODUCTS, ROWS, RUNNING_SUM, SCRIPTS, SMALL, WIDTH, card_with, save_recording, script, sized
 from harness import advisor, snapshot
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU, and this machine has none")
+pytestmark = pytest.mark.slow
 
 
-def checked(folder, *options, **run_options):
-    result = advisor("check", "--out", folder / "out", *options, "train.py", cwd=folder / "project", **run_options)
+def checked(folder, environment, *options):
+    result = advisor("check", "--out", folder / "out", *options, "train.py", cwd=folder / "project", env=environment)
     if "isolation is not available here" in " ".join(result.stderr.split()):
         pytest.skip(result.stderr)
     assert result.returncode == 0, result.stderr
@@ -26,95 +31,137 @@ def checked(folder, *options, **run_options):
     return report
 
 
+def test_the_stand_in_passes_its_own_checks(stand_in):
+    command = [sys.executable, "-m", "pytest", "--noconftest", "-p", "no:cacheprovider", STUBCUDA / "checks.py"]
+    result = subprocess.run(command, env=stand_in, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
 @pytest.mark.parametrize(
-    ("rule", "name"),
+    ("name", "rules"),
     [
-        ("amp", "products"),
-        ("amp", "recurrent"),
-        ("tf32", "products"),
-        ("cudnn-benchmark", "convolutions"),
-        ("cudnn-disabled", "cudnn-off"),
-        ("pin-memory", "uploads"),
-        ("host-sync", "reads"),
-        ("idle-accelerator", "made-on-cpu"),
-        ("idle-accelerator", "round-trip"),
-        ("idle-accelerator", "unused-gpu"),
-        ("batch-size", "launch-bound"),
-        ("compile", "launch-bound"),
+        ("products", ["amp", "tf32"]),
+        ("recurrent", ["amp"]),
+        ("convolutions", ["cudnn-benchmark"]),
+        ("cudnn-off", ["cudnn-disabled"]),
+        ("uploads", ["pin-memory"]),
+        ("reads", ["host-sync"]),
+        ("made-on-cpu", ["idle-accelerator"]),
+        ("round-trip", ["idle-accelerator"]),
+        ("unused-gpu", ["idle-accelerator"]),
+        ("launch-bound", ["batch-size"]),
+        pytest.param("launch-bound", ["compile"], marks=needs_a_real_gpu),
     ],
+    ids=lambda each: "+".join(each) if isinstance(each, list) else each,
 )
-def test_the_patch_is_proven(lab, rule, name):
-    probe = lab.probe(SCRIPTS[name])
+def test_the_patch_is_proven(gpu_lab, name, rules, monkeypatch):
+    if not HAS_GPU:  # how long the stand-in idles after a wait is up to the machine's load
+        monkeypatch.setattr("advisor_rules.host.host_sync.SMALLEST_SHARE", 1e-9)
+    probe = gpu_lab.probe(SCRIPTS[name])
     if folder := os.environ.get("ADVISOR_RECORD"):
         save_recording(probe.evidence, Path(folder, f"{name}.json.gz"))
     assert not probe.evidence.survey.faults
-    if rule in ("amp", "tf32") and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs a GPU from Ampere on")
-    probe.proven(rule)
+    for rule in rules:
+        if rule in ("amp", "tf32") and HAS_GPU and torch.cuda.get_device_capability() < (8, 0):
+            pytest.skip("needs a GPU from Ampere on")
+        write(gpu_lab.folder, SCRIPTS[name])
+        probe.proven(rule)
 
 
 @pytest.mark.parametrize("tier", ["overlay", "landlock", "mirror"])
-def test_cuda_and_its_profiler_work_in_each_isolation(tmp_path, tier):
+def test_cuda_and_its_profiler_work_in_each_isolation(card, tmp_path, tier):
     project = write(tmp_path / "project", SCRIPTS["products"], model_pt=b"trained for a week")
     before = snapshot(project)
-    report = checked(tmp_path, "--budget", 0, "--isolation", tier)
+    report = checked(tmp_path, card, "--budget", 0, "--isolation", tier)
     assert snapshot(project) == before
-    assert report["summary"]["gpu_busy_share"] > 0 and report["summary"]["peak_gpu_memory_bytes"] > 10**8
+    assert report["summary"]["gpu_busy_share"] > 0 and report["summary"]["peak_gpu_memory_bytes"] > 4 * WIDTH**2
 
 
-def with_its_batch_on_the_gpu(setup=""):
-    setup += "\nkept = torch.randn(16, 512, 2048, device='cuda')"
-    return script(PRODUCTS, shape=1, before="x = kept", setup=setup).replace("x = x.to(device)", "")
+def with_its_batch_on_the_gpu(setup="", **changes):
+    setup += f"\nkept = torch.randn(16, {ROWS}, {WIDTH}, device='cuda')"
+    return script(PRODUCTS, shape=1, before="x = kept", setup=setup, **changes).replace("x = x.to(device)", "")
 
 
-def test_work_that_is_only_queued_is_timed(lab):
-    """Nothing in these steps waits for the GPU, so the host's clock alone sees a fraction of them."""
-    probe = lab.probe(with_its_batch_on_the_gpu())
-    assert probe.summary.step_ms > 0.8 * probe.evidence.gpu_profile.kernel_ms
+def test_a_gpu_that_the_host_never_waits_for_is_busy_and_not_launch_bound(gpu_lab):
+    """The host is far ahead, so most of the profiled steps' kernels run after the host has left those steps."""
+    probe = gpu_lab.probe(with_its_batch_on_the_gpu(card=card_with(slowdown=12), epochs=2))
+    gpu = probe.evidence.gpu_profile
+    assert gpu.busy_ms > 0.99 * gpu.kernel_ms > 4 * gpu.idle_ms
+    assert not HAS_GPU or probe.summary.step_ms > 0.8 * gpu.kernel_ms
 
 
-def test_a_model_that_fills_the_card_is_timed_in_turn(tmp_path):
+def test_a_model_that_fills_the_card_is_timed_in_turn_and_its_patch_applied(card, tmp_path):
     ballast = "ballast = torch.empty(int(0.6 * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device='cuda')"
-    write(tmp_path / "project", with_its_batch_on_the_gpu(ballast))
-    (trial,) = checked(tmp_path, "--budget", 40, "--select", "tf32")["trials"]
+    project = write(tmp_path / "project", with_its_batch_on_the_gpu(ballast, **sized({}, {"batches": 4})))
+    (trial,) = checked(tmp_path, card, "--budget", 60, "--select", "tf32")["trials"]
     assert trial["measurement"]["pairs"] and trial["gate"]["passed"], trial["reason"]
+    assert advisor("apply", "--with", "tf32", tmp_path / "out", cwd=project).returncode == 0
+    assert "allow_tf32 = True" in (project / "train.py").read_text()
+    subprocess.run([sys.executable, "train.py"], cwd=project, env=card, check=True)
 
 
-def test_without_cupti_kernel_rules_are_not_measured(lab):
+def test_without_cupti_kernel_rules_are_not_measured(gpu_lab):
     taken = """
 import ctypes
 cupti = ctypes.CDLL(next(line.split()[-1] for line in open("/proc/self/maps") if "libcupti" in line))
 callback = ctypes.CFUNCTYPE(None)(lambda: None)
 assert not cupti.cuptiSubscribe(ctypes.byref(ctypes.c_void_p()), callback, None)  # it serves one client
 """
-    probe = lab.probe(script(PRODUCTS, setup=taken))
+    probe = gpu_lab.probe(script(PRODUCTS, setup=sized(taken, ""), card=card_with(cupti=0)))
     assert probe.summary.gpu_busy_share is None
-    assert {probe.state(rule) for rule in ("amp", "tf32", "pin-memory")} == {"not measured"}
+    for rule in ("amp", "tf32", "pin-memory", "batch-size", "compile"):
+        assert probe.state(rule) == "not measured", rule
 
 
-def test_the_preview_names_the_lines_that_a_gpu_waits_at(tmp_path):
-    write(tmp_path / "project", script(SMALL, after=RUNNING_SUM, before="x = x[x[:, 0] > -9]"))
-    real = checked(tmp_path, "--budget", 0)["profile"]["trace"]["gpu"]["blocking_calls"]
-    (tmp_path / "out").rename(tmp_path / "real")
-    preview = checked(tmp_path, "--budget", 0, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    said = " ".join(line for finding in preview["findings"] for line in finding["evidence"])
-    lines = {call["site"]["line"] for call in real if call["site"]}
-    assert len(lines) == 3 and all(f"train.py:{line}" in said for line in lines)
+WAITS = """
+        kept = x[x[:, 0] > -9]
+        if loss > 1e9:
+            break
+        text = f"{loss:.3f}"
+        best = x.argmax(1).tolist()
+        rows = x[[0, 1]]
+        found = x.nonzero()
+        kinds = x[0].unique()
+        array = x.cpu().numpy()
+        made = torch.tensor([1.0, 2.0], device=device)
+        same = torch.equal(x, x)
+        free = x.masked_fill(x < 0, 0).sum().detach() * 2
+        shape = x.shape[0] + len(x)
+        ahead = torch.ones(2).pin_memory().to(device, non_blocking=True)
+        chosen = torch.where(x > 0, x, 0)
+"""
 
 
-def test_ddp_over_nccl(tmp_path):
+def test_the_preview_names_the_lines_that_a_gpu_waits_at(card, gpu_lab):
+    """Three witnesses: torch's sync debug mode, the profile of a run on the card, and a preview without the card."""
+    text = script(SMALL, after=RUNNING_SUM + WAITS, batches=8)
+    on_card = gpu_lab.probe(text)
+    warning = text.replace("    total = 0.0", "    total = torch.cuda.set_sync_debug_mode('warn') or 0.0")
+    (gpu_lab.folder / "warning.py").write_text(warning.replace("torch.save", "id, "))
+    said = subprocess.run([sys.executable, "warning.py"], cwd=gpu_lab.folder, env=card, capture_output=True, text=True)
+    warned = {int(line) for line in re.findall(r"warning.py:(\d+): UserWarning: called a synchronizing", said.stderr)}
+    in_steps = range(text.count("\n", 0, text.index("x = x.to(device)")) + 1, text.count("\n", 0, text.index("print(")))
+    with launcher_in(card | {"CUDA_VISIBLE_DEVICES": ""}) as without_a_card:
+        preview = Lab(without_a_card, gpu_lab.folder).probe().evidence.survey.preview
+    previewed = {each.site.line for each in (*preview.syncs, *preview.uploads) if not each.pinned}
+    profiled = {call.site.line for call in on_card.evidence.gpu_profile.blocking_calls if call.site}
+    assert len(profiled) == 12 and previewed == profiled == warned & set(in_steps)
+
+
+@needs_a_real_gpu
+def test_ddp_over_nccl(card, tmp_path):
     """One rank, since NCCL wants a GPU for each."""
     group = 'torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)'
     wrapped = "model = nn.parallel.DistributedDataParallel(Net().to(device), find_unused_parameters=True)"
     write(tmp_path / "project", script(PRODUCTS, setup=group).replace("model = Net().to(device)", wrapped))
-    assert {"amp", "tf32"} <= {finding["rule"] for finding in checked(tmp_path, "--budget", 0)["findings"]}
+    assert {"amp", "tf32"} <= {finding["rule"] for finding in checked(tmp_path, card, "--budget", 0)["findings"]}
 
 
-def test_a_model_is_profiled_without_a_script():
+def test_a_model_is_profiled_without_a_script(card):
     program = """
 import advisor, torch
 other = torch.empty(10**8, device="cuda")
 profile = advisor.profile(torch.nn.Linear(1000, 1000).cuda(), torch.ones(500, 1000, device="cuda"))
 assert 8e6 < profile.peak_gpu_memory_bytes < 5e7 and profile.trace.gpu.kernel_ms > 0, profile.peak_gpu_memory_bytes
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", program], env=card, check=True)

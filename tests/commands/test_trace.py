@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from advisor.commands.invocation import Invocation
 from advisor.commands.trace import run_trace
 from advisor.engine import Evidence
 from advisor.engine.discovery import choose
 from advisor.engine.outcomes import diagnose
 from advisor.features.kineto import read_traces
+from advisor.inputs.settings import CheckSettings
 from advisor.model.base import AdvisorError
 from advisor.model.profile import Profile
 from advisor.model.report import Environment
@@ -74,7 +76,7 @@ def test_fallback_kernels_point_to_cudnn():
 
 @needs_traces
 def test_several_ranks_give_one_report(tmp_path):
-    report, folder = run_trace(sorted(FOLDER.glob("multirank*")), tmp_path / "out")
+    report, folder = run_trace(sorted(FOLDER.glob("multirank*")), Invocation(CheckSettings(), tmp_path / "out"))
     assert folders.load(folder).kind == "trace"
     assert (folder / "report.html").exists()
     assert (report.summary.steps, report.summary.loader_wait_share, report.recommended) == (2, None, None)
@@ -84,7 +86,7 @@ def test_several_ranks_give_one_report(tmp_path):
 def test_a_foreign_file_leaves_no_report(tmp_path):
     (tmp_path / "other.json").write_text('{"name": "value"}')
     with pytest.raises(AdvisorError):
-        run_trace([tmp_path / "other.json"], tmp_path / "out")
+        run_trace([tmp_path / "other.json"], Invocation(CheckSettings(), tmp_path / "out"))
     assert not (tmp_path / "out").exists()
 
 

@@ -5,13 +5,13 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from test_notebooks import notebook, saved
 
 import advisor as api
 from advisor.launch.launcher import free_port
 from advisor.patching import versions
 from advisor.testing import write
 from harness import advisor, compared, snapshot
+from sample_notebooks import notebook, saved
 
 SCRIPT = """
     import json

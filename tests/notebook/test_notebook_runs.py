@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from test_notebooks import notebook, read, saved
 
 from advisor.gather.crashes import ScriptCrashed
 from advisor.gather.evidence import gather_evidence
@@ -11,6 +10,7 @@ from advisor.gather.probing import Prober
 from advisor.inputs.jobs import job_for
 from advisor.testing import Probe, write
 from harness import advisor, snapshot
+from sample_notebooks import notebook, read, saved
 
 CELLS = [
     None,

@@ -14,6 +14,7 @@ from advisor.patching.apply import apply, undo
 from advisor.patching.notebooks import as_script
 from advisor.patching.project import Project
 from advisor.patching.source import Declined
+from sample_notebooks import notebook, read, saved
 from untried_report import report_with
 
 NAME = "mon modèle.ipynb"
@@ -24,24 +25,6 @@ CELLS = [
     "z = last(y)",
     "%time w = timed(z)",
 ]
-
-
-def notebook(sources, as_string=False, **metadata):
-    """None stands for a Markdown cell."""
-    output = nbformat.v4.new_output("stream", text='"source": ["gc.collect()"]\n')
-    cells = [
-        nbformat.v4.new_markdown_cell("# Résumé") if source is None else nbformat.v4.new_code_cell(source)
-        for source in sources
-    ]
-    for cell in cells:
-        cell.source = cell.source if as_string else cell.source.splitlines(keepends=True)
-        if cell.cell_type == "code":
-            cell.update(outputs=[output], execution_count=7, metadata={"source": "mine"})
-    return {"cells": cells, "metadata": metadata, "nbformat": 4, "nbformat_minor": 5}
-
-
-def saved(fields, **options):
-    return (json.dumps(fields, **{"indent": 1, "ensure_ascii": False, **options}) + "\n").encode()
 
 
 FORMS = {
@@ -69,12 +52,6 @@ def fixes_for(source):
         *edits.remove_statements(source, [source.statement(collect)]),
         *edits.wrap_in_with(source, source.statement(last), source.statement(last), "torch.no_grad()"),
     ]
-
-
-def read(content):
-    fields = nbformat.reads(content.decode("utf-8-sig"), as_version=4)
-    nbformat.validate(fields)
-    return [cell.pop("source").replace("\r\n", "\n") for cell in fields.cells], fields
 
 
 @pytest.mark.parametrize("form", FORMS)

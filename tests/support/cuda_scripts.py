@@ -11,12 +11,14 @@ from advisor.model.report import Environment
 from advisor.model.scouting import Plan, Scouting
 from advisor.patching.project import Project
 from advisor.testing import write
+from cards import HAS_GPU
 
 TEMPLATE = """
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+{card}
 {setup}
 device = torch.device("{device}")
 
@@ -48,33 +50,65 @@ for epoch in range({epochs}):
     torch.save(model.state_dict(), "model.pt")
 """
 DEFAULTS = {"device": "cuda", "forward": "self.body(x)", "batches": 12, "epochs": 3}
-DEFAULTS |= dict.fromkeys(("setup", "before", "between", "after"), "")
-PRODUCTS = {"body": "nn.Sequential(*[nn.Linear(2048, 2048) for _ in range(8)])", "batch": 8, "shape": "512, 2048"}
-CONVOLUTIONS = {
-    "body": "nn.Sequential(*[nn.Conv2d(64, 64, 5, padding=2) for _ in range(8)])",
-    "batch": 8,
-    "shape": "64, 96, 96",
-}
-SMALL = {"body": "nn.Sequential(*[nn.Linear(256, 256) for _ in range(6)])", "batch": 8, "shape": 256, "batches": 100}
-RECURRENT = {"body": "nn.LSTM(1024, 1024, 2)", "forward": "self.body(x)[0]", "batch": 16, "shape": "256, 1024"}
-RUNNING_SUM = "total += loss.item()"
+DEFAULTS |= dict.fromkeys(("card", "setup", "before", "between", "after"), "")
+
+
+def sized(for_a_gpu, for_the_stand_in):
+    return for_a_gpu if HAS_GPU else for_the_stand_in
+
+
+def card_with(**properties):
+    """A line of a script that sets the stand-in's properties. A real GPU takes no notice."""
+    variables = {f"STUBCUDA_{name.upper()}": str(value) for name, value in properties.items()}
+    return f"import os; os.environ.update({variables})"
 
 
 def script(workload, **changes):
     return TEMPLATE.format(**DEFAULTS | workload | changes).lstrip()
 
 
+WIDTH, ROWS, CHANNELS, SIDE = sized((2048, 512, 64, 96), (256, 32, 16, 24))
+SLOW_CARD, FAST_CARD, SLOW_BUS = card_with(slowdown=20), card_with(speedup=50), card_with(bus_mbps=50)
+PRODUCTS = {
+    "body": f"nn.Sequential(*[nn.Linear({WIDTH}, {WIDTH}) for _ in range({sized(8, 3)})])",
+    "batch": 8,
+    "shape": f"{ROWS}, {WIDTH}",
+    "card": SLOW_CARD,
+}
+CONVOLUTIONS = {
+    "body": f"nn.Sequential(*[nn.Conv2d({CHANNELS}, {CHANNELS}, 5, padding=2) for _ in range({sized(8, 2)})])",
+    "batch": sized(8, 2),
+    "shape": f"{CHANNELS}, {SIDE}, {SIDE}",
+    "card": card_with(slowdown=5),
+}
+SMALL = {
+    "body": "nn.Sequential(*[nn.Linear(256, 256) for _ in range(6)])",
+    "batch": 8,
+    "shape": 256,
+    "batches": sized(100, 30),
+}
+RECURRENT = {
+    "body": sized("nn.LSTM(1024, 1024, 2)", "nn.LSTM(256, 256)"),
+    "forward": "self.body(x)[0]",
+    "batch": sized(16, 4),
+    "shape": sized("256, 1024", "64, 256"),
+    "card": SLOW_CARD,
+}
+RUNNING_SUM = "total += loss.item()"
+
 SCRIPTS = {
     "products": script(PRODUCTS),
     "recurrent": script(RECURRENT, between="nn.utils.clip_grad_norm_(model.parameters(), 1.0)"),
     "convolutions": script(CONVOLUTIONS),
     "cudnn-off": script(CONVOLUTIONS, setup="torch.backends.cudnn.enabled = False"),
-    "uploads": script(PRODUCTS, body="nn.Linear(2048, 8)"),
-    "reads": script(PRODUCTS, body="nn.Linear(2048, 2048)", after=RUNNING_SUM),
+    "uploads": script(PRODUCTS, body=f"nn.Linear({WIDTH}, 8)", card=SLOW_BUS),
+    "reads": script(PRODUCTS, body=f"nn.Linear({WIDTH}, {WIDTH})", after=RUNNING_SUM, card=card_with(slowdown=4)),
     "made-on-cpu": script(SMALL, before="x = x + torch.ones(4096, 256).to(device).mean(0)"),
-    "round-trip": script(SMALL, batch=2048, batches=12, before="x = x.cpu().clamp(-1, 1).to(device)"),
+    "round-trip": script(
+        SMALL, batch=sized(2048, 256), batches=12, before="x = x.cpu().clamp(-1, 1).to(device)", card=SLOW_BUS
+    ),
     "unused-gpu": script(SMALL, device="cpu", batch=512, batches=12),
-    "launch-bound": script(SMALL, epochs=50_000),
+    "launch-bound": script(SMALL, epochs=sized(50_000, 6), card=FAST_CARD),
 }
 
 
@@ -83,13 +117,14 @@ def save_recording(evidence, path):
     records = {"environment": evidence.environment, "profile": evidence.profile}
     records |= {"scouting": live.scouting, "plan": live.plan, "survey": live.survey}
     saved = {name: record.model_dump(mode="json", exclude_defaults=True) for name, record in records.items()}
+    saved["script"] = live.project.text("train.py")
     text = json.dumps(saved).replace(str(live.job.root), ".")
     path.write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 def load_recording(path, folder):
     saved = json.loads(gzip.decompress(path.read_bytes()))
-    write(folder, SCRIPTS[path.name.removesuffix(".json.gz")])
+    write(folder, saved["script"])
     survey = Survey.model_validate(saved["survey"])
     probed = Probed(
         Job("train.py", (), folder, folder),

@@ -26,8 +26,8 @@ def describe_gpu(
     kernels = Kernels(own_work, events.operators, steps)
     copies = find_copies(own_work, attribution, steps)
     return GpuProfile(
-        busy_ms=steps.ms_per_step(steps.window.total - gaps.idle.total),
-        compute_ms=steps.ms_per_step((Intervals.of(computation(launches.work)) & steps.window).total),
+        busy_ms=steps.ms_per_step(gaps.window.total - gaps.idle.total),
+        compute_ms=steps.ms_per_step((Intervals.of(computation(launches.work)) & gaps.window).total),
         idle_ms=steps.ms_per_step(gaps.idle.total),
         idle=gaps.causes(waits.calls, loader_waits(events, steps), host_communication(events)),
         kernel_launches=steps.per_step(len(kernels.table)),

@@ -12,7 +12,8 @@ from advisor.model.trace import IdleTime
 class Gaps:
     def __init__(self, launches: Launches, steps: Steps) -> None:
         self._steps = steps
-        self.idle = steps.window - Intervals.of(launches.work)
+        self.window = launches.window_of(steps)
+        self.idle = self.window - Intervals.of(launches.work)
         self._starved = self.idle - _queued(launches)
 
     def idle_after(self, waits: Table) -> Floats:

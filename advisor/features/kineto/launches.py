@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from advisor.features.kineto.events import Events
+from advisor.features.kineto.intervals import Intervals
 from advisor.features.kineto.kernel_names import COLLECTIVE, TRANSFER
 from advisor.features.kineto.steps import Steps
 from advisor.features.kineto.table import NONE, Ints, Mask, Table, find, take
@@ -35,6 +36,15 @@ class Launches:
         # Correlation ids count up, so a lower one was launched before the trace began.
         unlaunched = (self.work.link >= first_call) & steps.hold(self.work.start)
         return self[np.where(self.call != NONE, steps.hold(self.calls.start), unlaunched)]
+
+    def window_of(self, steps: Steps) -> Intervals:
+        """When the GPU went through the steps. It lags behind a host that never waits for it."""
+        own, start, end = self.of_steps(steps).work, steps.window.start, steps.window.end
+        if not len(own):
+            return steps.window
+        earlier = self.work.end[self.work.start < own.start.min()]
+        free = min(own.start.min(), earlier.max(initial=-np.inf))
+        return Intervals(np.maximum(start, free), np.maximum(end, own.end.max()))
 
 
 def join_launches(events: Events) -> Launches:

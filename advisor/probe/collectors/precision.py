@@ -25,6 +25,11 @@ MOST_ROUNDS = 6
 LARGEST_ERROR = 0.05
 JUMP = 8
 """A module is to blame if it multiplies the error by this much. Error that builds up slowly is left to the gate."""
+PASS_CALLS_ON = (
+    *("torch.nn.modules.module", "torch._dynamo", "torch._compile"),
+    *("torch.utils.checkpoint", "torch.autograd.function"),
+)
+"""What stands between a line such as `checkpoint(model, x)` and the model."""
 
 
 class Precision(Collector[LowPrecision]):
@@ -85,7 +90,7 @@ class Precision(Collector[LowPrecision]):
         if self.preview or device == "cuda":
             has_bf16 = self.preview or torch.cuda.get_device_capability(weight.device)[0] >= 8
             return ["bfloat16", "float16"] if has_bf16 else ["float16"]
-        return ["bfloat16"] if settings.cpu_bf16 else []
+        return ["bfloat16"] if settings.cpu_bf16 and not settings.gpu else []
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
@@ -153,7 +158,7 @@ def _module_call() -> tuple[FrameType | None, dict[str, Any]]:
     while frame and frame.f_code.co_name != "_call_impl":
         frame = frame.f_back
     keywords = frame.f_locals.get("kwargs", {}) if frame else {}
-    while frame and frame.f_globals.get("__name__", "").startswith(("torch.nn.modules.module", "torch._dynamo")):
+    while frame and frame.f_globals.get("__name__", "").startswith(PASS_CALLS_ON):
         frame = frame.f_back
     return frame, keywords
 

@@ -19,7 +19,9 @@ class TorchSettings(Collector[Settings | None]):
 
     def before(self, event: Event) -> None:
         if event.kind == "forward":
-            self.at_first_call = self.at_first_call or self._read()
+            # A pass on the CPU, as to size a layer, may come before the model is moved.
+            if not self.at_first_call or (not self.at_first_call.gpu and machine.used_gpus()):
+                self.at_first_call = self._read()
         elif event.kind == "backward":
             self._at_first_backward = self._at_first_backward or self._read()
 

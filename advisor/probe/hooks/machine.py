@@ -2,10 +2,14 @@
 
 import contextlib
 import mmap
+import os
 import sys
 from typing import Any
 
+from .imports import wrap
+
 _library_bytes = 0
+_peak_before_reset = 0
 
 
 def resident_bytes() -> int:
@@ -66,11 +70,16 @@ def cuda_in_use() -> Any:
 
 
 def used_gpus() -> list[int]:
-    """The fullest first. torch's own default is the current card, which `.to("cuda:1")` does not change."""
+    """Those that have held a tensor, the fullest first. An optimizer may start CUDA for a script on the CPU."""
     if not (cuda := cuda_in_use()):
         return []
-    held = {gpu: cuda.memory_reserved(gpu) for gpu in range(cuda.device_count())}
-    return sorted(filter(held.get, held), key=lambda gpu: -held[gpu]) or [cuda.current_device()]
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":  # torch then counts nothing
+        return [cuda.current_device()]
+    figures = {
+        gpu: cuda.memory_stats_as_nested_dict(gpu)["reserved_bytes"]["all"] for gpu in range(cuda.device_count())
+    }
+    held = {gpu: each["current"] for gpu, each in figures.items() if each["current"] or each["peak"] or each["freed"]}
+    return sorted(held, key=lambda gpu: -held[gpu])
 
 
 def device_bytes() -> int | None:
@@ -78,7 +87,21 @@ def device_bytes() -> int | None:
 
 
 def peak_device_bytes() -> int | None:
-    return max((cuda_in_use().max_memory_allocated(gpu) for gpu in used_gpus()), default=None)
+    peaks = [cuda_in_use().max_memory_allocated(gpu) for gpu in used_gpus()]
+    return max(_peak_before_reset, *peaks) if peaks else None
+
+
+def keep_peak_across_resets(torch: Any) -> None:
+    """A script that logs its peak for each epoch resets the one counter that torch has."""
+
+    def remember(reset: Any, *args: Any) -> Any:
+        global _peak_before_reset
+        _peak_before_reset = peak_device_bytes() or 0
+        return reset(*args)
+
+    for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
+        if hasattr(torch._C, name):
+            wrap(torch._C, name)(remember)
 
 
 def device_capacity_bytes() -> int | None:

@@ -155,8 +155,9 @@ class Work:
             self._update_depth += 1
             if self._update_depth > 1:
                 return None
-            if kwargs.get("closure") and _calls_its_closure_first(optimizer):
-                return args, kwargs | {"closure": partial(begin_after, kwargs["closure"], optimizer)}
+            closure = args[1] if len(args) > 1 else kwargs.get("closure")
+            if closure and _calls_its_closure_first(optimizer):
+                return args[:1], kwargs | {"closure": partial(begin_after, closure, optimizer)}
             self._begin(Event("update", optimizer))
             return None
 

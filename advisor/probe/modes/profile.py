@@ -59,7 +59,7 @@ class ProfileMode(Stepper):
     def _start_profiler(self) -> None:
         torch = self.work.torch
         activities = [torch.profiler.ProfilerActivity.CPU]
-        if machine.cuda_in_use():
+        if machine.used_gpus():
             activities.append(torch.profiler.ProfilerActivity.CUDA)
         names: dict[int, str] = {}
         for index, called in enumerate(self.models.called):

@@ -273,7 +273,7 @@ def _compiles() -> bool:
 
 def _starts_slowly() -> bool:
     """A first iteration that compiles, or picks a GPU's kernels, must not use up the time for the steady ones."""
-    return _compiles() or bool(machine.cuda_in_use())
+    return _compiles() or bool(machine.used_gpus())
 
 
 def _variables() -> dict[str, str]:

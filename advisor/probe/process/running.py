@@ -39,7 +39,7 @@ def run(spec: Spec) -> NoReturn:
     def main() -> None:
         session.entry = script.prepare(spec)
         exec(session.compiler.compile(session.entry), vars(sys.modules["__main__"]))
-        if spec.mode == "scout" and children.announced and not as_json(session.loops.observer.result())["paths"]:
+        if spec.mode == "scout" and children.announced and not as_json(session.loops.observer.result()).get("paths"):
             children.join()  # no work was done here, so it may be yet to begin there
 
     if not spec.rank_function:

@@ -26,6 +26,9 @@ def seed_everything(spec: Spec, rank: int) -> None:
 
     def take_over(owner: Any, name: str) -> None:
         getattr(owner, name)(_seeded["base"])
+        override(owner, name)
+
+    def override(owner: Any, name: str) -> None:
         if not spec.override_seeds:
             return
 
@@ -43,6 +46,13 @@ def seed_everything(spec: Spec, rank: int) -> None:
             source = entropy.setdefault(_seeded["base"], random.Random(_seeded["base"]))
             return source.getrandbits(bits) if is_ours() else fresh(bits)
 
+    def seed_torch(torch: Any) -> None:
+        take_over(torch, "manual_seed")  # which seeds the GPUs too
+        for owner in (torch.random, torch.cuda, torch.cuda.random):
+            override(owner, "manual_seed")
+        for owner in (torch.cuda, torch.cuda.random):
+            override(owner, "manual_seed_all")
+
     take_over(random, "seed")
     when_imported("numpy.random", seed_numpy)
-    when_imported("torch", lambda torch: take_over(torch, "manual_seed"))
+    when_imported("torch", seed_torch)

@@ -14,6 +14,8 @@ from ...model.record import as_json
 from ...model.scouting import Ending
 from .. import faults
 from ..frameworks import follow_frameworks
+from ..hooks import machine
+from ..hooks.imports import when_imported
 from ..hooks.instrument import Compiler
 from ..hooks.loops import Loops, Observer
 from ..hooks.sites import Sites
@@ -47,6 +49,7 @@ class Session:
             self.loops.wait_for(awaited, self.beat)
         self.preview = PretendGpu.of_this_process(self.sites) if spec.preview else None
         self.compiler = Compiler(self.sites, only=spec.orders.followed_loops)
+        when_imported("torch", machine.keep_peak_across_resets)
 
     def new_observer(self) -> Observer:
         mode = importlib.import_module(f"..modes.{self.spec.mode}", __package__)

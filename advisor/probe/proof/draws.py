@@ -45,7 +45,7 @@ def reseed(seed: int, on_gpu: bool = False) -> None:
     if numpy := sys.modules.get("numpy.random"):
         numpy.set_state(numpy.RandomState(seed).get_state())
     if on_gpu and torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
 
 
 @contextlib.contextmanager

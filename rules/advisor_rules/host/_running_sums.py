@@ -3,10 +3,11 @@
 import libcst as cst
 
 from advisor.analysis import Place, readers_elsewhere
-from advisor.analysis.recorded_calls import RecordedCalls, operands
+from advisor.analysis.recorded_calls import RecordedCalls
 from advisor.analysis.variables import contains, number, readers
 from advisor.engine import Declined, Edit
-from advisor.patching import Source, edits, method_name
+from advisor.patching import Source, edits
+from advisor_rules.host._reads import left_on_device, reads_in, scaled_in
 
 
 def defer_read(calls: RecordedCalls, line: int) -> list[Edit]:
@@ -16,39 +17,18 @@ def defer_read(calls: RecordedCalls, line: int) -> list[Edit]:
     if isinstance(statement, cst.If | cst.While) or source.find(cst.Assert, statement):
         raise Declined(f"the value read at {source.site(statement)} steers control flow")
     sums = [each for each in source.find(cst.AugAssign, statement) if isinstance(each.operator, cst.AddAssign)]
-    reads = [call for call in source.find(cst.Call, statement) if _is_read(source, call)]
+    reads = reads_in(source, statement)
     loops = source.loops_around(statement)
     if not (len(sums) == len(reads) == 1 and loops and isinstance(sums[0].target, cst.Name)):
         raise Declined(f"the value read at {source.site(statement)} is not just added to a variable")
-    made, name = calls.of(reads[0]), sums[0].target.value
-    if not made or made.inputs[0].shape or not _is_a_factor(source, reads[0], sums[0]):
-        raise Declined(f"the read at {source.site(statement)} was not seen to give a plain term of the sum")
-
+    name = sums[0].target.value
+    if source.parent(scaled_in(source, reads[0])) is not sums[0]:
+        raise Declined(f"the read at {source.site(statement)} does not give a plain term of the sum")
     if shared := readers_elsewhere(calls.program, Place(source, statement)):
         raise Declined(f"`{name}` is also read at {shared[0].site}")
-
-    tensor, dtype = operands(source, reads[0])[0], made.inputs[0].dtype
-    is_count = "float" not in dtype and source.code(reads[0].func) != "float" and sums[0].value is reads[0]
-    if source.code(reads[0].func) == "int" and "float" in dtype:
-        raise Declined(f"{source.site(statement)} rounds the value as it reads it")
-    # A sum in half precision stops growing, and the type may differ on another machine.
-    widened = "" if dtype in ("int64", "float64") else ".long()" if is_count else ".float()"
-    term = edits.operand(source, tensor) + ".detach()" * ("float" in dtype) + widened
+    term, is_count = left_on_device(calls, reads[0])
     read = "int" if all(isinstance(start, int) for start in _starts(source, sums[0], name)) and is_count else "float"
-    return [
-        *edits.replace(source, reads[0], term),
-        *_read_where_used(source, loops[0], sums[0], name, read),
-    ]
-
-
-def _is_read(source: Source, call: cst.Call) -> bool:
-    return method_name(call) == "item" or (source.code(call.func) in ("float", "int") and len(call.args) == 1)
-
-
-def _is_a_factor(source: Source, node: cst.CSTNode, addition: cst.AugAssign) -> bool:
-    parent = source.parent(node)
-    scales = isinstance(parent, cst.BinaryOperation) and isinstance(parent.operator, cst.Multiply | cst.Divide)
-    return parent is addition or bool(parent and scales and _is_a_factor(source, parent, addition))
+    return [*edits.replace(source, reads[0], term), *_read_where_used(source, loops[0], sums[0], name, read)]
 
 
 def _starts(source: Source, addition: cst.AugAssign, name: str) -> list[float]:
@@ -69,6 +49,11 @@ def _starts(source: Source, addition: cst.AugAssign, name: str) -> list[float]:
     return starts
 
 
+def _follows_an_exception(source: Source, loop: cst.CSTNode, use: cst.CSTNode) -> bool:
+    attempts = (each for each in source.ancestors(loop) if isinstance(each, cst.Try))
+    return any(contains(source, each.body, loop) and not contains(source, each.body, use) for each in attempts)
+
+
 def _read_where_used(
     source: Source, loop: cst.For | cst.While, addition: cst.AugAssign, name: str, read: str
 ) -> list[Edit]:
@@ -78,6 +63,8 @@ def _read_where_used(
         if source.scope(use) is not source.scope(loop) or loop.orelse:
             raise Declined(f"`{name}` is also read at {source.site(use)}")
         if not contains(source, loop, use):
+            if _follows_an_exception(source, loop, use):
+                raise Declined(f"{source.site(use)} may read `{name}` before its loop has ended")
             continue
         statement, branch = source.statement(use), source.enclosing(use, cst.If)
         if isinstance(statement, cst.If | cst.While) or isinstance(source.parent(use), cst.AugAssign):

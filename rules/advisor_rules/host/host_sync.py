@@ -13,6 +13,7 @@ from advisor.engine import Cost, Declined, Edit, Evidence, Fix, Problem, Site, r
 from advisor.model.device import Preview
 from advisor.model.recording import Operation
 from advisor_rules.host._element_loops import vectorise
+from advisor_rules.host._meters import Meters
 from advisor_rules.host._running_sums import defer_read
 
 READS = ("item", "__bool__", "__int__", "__float__", "__index__", "__contains__", "__setitem__")
@@ -44,15 +45,17 @@ def host_sync(evidence: Evidence) -> Iterator[Problem]:
     call at each element.
 
     **Fix.** Loops that count, sum or collect elements become whole-tensor code, and their variables keep their Python
-    type. On a GPU, a running sum stays on the device, in fp32 or wider, and is read where it is used. Class:
-    `rounding`.
+    type. On a GPU, a running sum stays on the device, in fp32 or wider, and is read where it is used. A meter
+    such as `AverageMeter` is given tensors, and gains a method `read_back`, which is called before any line looks at
+    the meter. Class: `rounding`.
 
     **Assumes** that the tensors keep the rank and kind of number that they were seen to have. Every read of a running
     sum is converted, also in lines that did not run, and one in another function or file rules the fix out.
 
-    **Refused** where the value steers control flow, and for loops that do anything else with an element. A single
-    `item()` on a CPU costs nothing and is not reported. On a GPU the cost shown is the idle time after the waits,
-    which is the most that a fix could win.
+    **Refused** where the value steers control flow or is read in every step, for a meter that does more than
+    arithmetic with it, and for loops that do anything else with an element. A single `item()` on a CPU costs nothing
+    and is not reported. On a GPU the cost shown is the idle time after the waits, which is the most that a fix could
+    win.
     """
     loops = [loop for loop in _element_loops(evidence) if _is_costly(evidence, loop)] if evidence.probed else []
     waits, facts, idle_share = _waits(evidence)
@@ -170,16 +173,20 @@ def _would_wait(preview: Preview) -> tuple[list[Site | None], list[str]]:
     return [sync.site for sync in (*syncs, *between)], facts
 
 
+def _defer(meters: Meters, calls: RecordedCalls, line: int) -> list[Edit]:
+    return meters.defer_read(calls, line) or defer_read(calls, line)
+
+
 def _fix(evidence: Evidence, loops: list[ElementLoop], waits: list[Site]) -> Fix:
-    rewrites = [partial(vectorise, loop.calls, loop.node) for loop in loops]
+    rewrites, meters = [partial(vectorise, loop.calls, loop.node) for loop in loops], Meters()
     for file, line in dict.fromkeys((site.file, site.line) for site in waits):
-        rewrites.append(partial(defer_read, RecordedCalls(evidence, evidence.project.source(file)), line))
+        rewrites.append(partial(_defer, meters, RecordedCalls(evidence, evidence.project.source(file)), line))
     changes: list[Edit] = []
     left, done, reads = [], [], []
     for rewrite in rewrites:
         try:
             changes += (written := rewrite())
-            reads += written if rewrite.func is defer_read else []  # a sum is also read in branches that did not run
+            reads += written if rewrite.func is _defer else []  # a sum is also read in branches that did not run
             done.append(
                 "vectorise per-element loops" if rewrite.func is vectorise else "keep running sums on the device"
             )
@@ -187,11 +194,12 @@ def _fix(evidence: Evidence, loops: list[ElementLoop], waits: list[Site]) -> Fix
             left.append(str(reason))
     if not changes:
         raise Declined(left[0])
+    changes = list(dict.fromkeys(changes + meters.new_methods()))
     return Fix(
         title=" and ".join(dict.fromkeys(done)).capitalize(),
         effect="rounding",
         edits=changes,
         touches_output=True,
-        precautions=evidence.in_unrun_code(reads),
+        precautions=evidence.in_unrun_code(reads) + meters.guards_among(reads),
         caveat=f"Left as it is: {'; '.join(left[:3])}." if left else None,
     )

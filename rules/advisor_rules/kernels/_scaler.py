@@ -2,7 +2,8 @@
 
 import libcst as cst
 
-from advisor.analysis import is_optimizer
+from advisor.analysis import Place, is_optimizer
+from advisor.analysis.variables import only_part
 from advisor.engine import Declined, Edit, Evidence, Site
 from advisor.patching import Source, Statement, edits, method_name, receiver
 
@@ -24,24 +25,64 @@ def scale_gradients(evidence: Evidence) -> list[Edit]:
     steps = sorted((_call(source, update.site, "step") for update in updates), key=source.span)
     backwards = _backward_calls(evidence, source)
     block = source.siblings(source.statement(steps[0]))
-    if any(source.statement(step) not in block or step.args for step in steps):
-        raise _refusal("the optimizers take closures, or are not stepped together")
+    if any(source.statement(step) not in block for step in steps):
+        raise _refusal("the optimizers are not stepped together")
     _refuse_other_uses(evidence, source, steps, backwards)
     scaler, last = source.unused_name("scaler"), source.statement(steps[-1])
     between = block[block.index(source.statement(steps[0])) : block.index(last)]
     if any(source.find(kind, each) for each in between for kind in (cst.Continue, cst.Break, cst.Return)):
         raise _refusal("a step may end between two optimizers")
-    changes = _definition(evidence, source, scaler, backwards[0])
+    changes = _definition(evidence, source, scaler, sorted([*backwards, *steps], key=source.span))
     for call in backwards:
         start, end = source.span(call)[0], source.span(cst.ensure_type(call.func, cst.Attribute).dot)[0]
         opening, closing = ("", "") if receiver(call).lpar else ("(", ")")
         changes += edits.splice(source, start, start, f"{scaler}.scale{opening}") + edits.splice(
             source, end, end, closing
         )
+    if any(step.args for step in steps):
+        return changes + _with_a_closure(evidence, source, scaler, steps, backwards)
     for step in steps:
         changes += edits.replace(source, step, f"{scaler}.step({source.code(receiver(step))})")
     changes += _unscaling(evidence, source, scaler, block, steps, backwards)
     return changes + edits.insert_after(source, last, f"{scaler}.update()")
+
+
+def _with_a_closure(
+    evidence: Evidence, source: Source, scaler: str, steps: list[cst.Call], backwards: list[cst.Call]
+) -> list[Edit]:
+    """A scaler takes no closure. torch's optimizers call theirs once, before all else, so the script can do that."""
+    step, optimizer = steps[0], evidence.survey.optimizers[evidence.survey.low_precision.updates[0].optimizer]
+    if optimizer.type.endswith(".LBFGS"):
+        raise _refusal("LBFGS uses the gradients of its closure before a scaler could check them for overflow")
+    built = {each.name for each in evidence.program.things(receiver(step)) if each.kind != "none"}
+    is_torchs = all(name.startswith("torch.optim.") and not name.endswith("LBFGS") for name in {optimizer.type, *built})
+    if len(steps) > 1 or step.args[0].star or not is_torchs:
+        raise _refusal(f"the closure at {source.site(step)} may be called more than once")
+    owner, statement = source.code(receiver(step)), source.statement(step)
+    closures = (each.node for each in evidence.program.things(step.args[0].value) if each.node)
+    if others := [at for closure in closures for at in evidence.program.callers(closure) if at.node is not step]:
+        raise _refusal(f"{others[0].site} calls the closure too, and would leave scaled gradients")
+    changes = edits.replace(source, step, f"{edits.operand(source, step.args[0].value)}()")
+    if first_clip := _clip_in_closure(evidence, source, step, backwards):
+        changes += edits.insert_before(source, first_clip, f"{scaler}.unscale_({owner})")
+    return changes + edits.insert_after(source, statement, f"{scaler}.step({owner})\n{scaler}.update()")
+
+
+def _clip_in_closure(evidence: Evidence, source: Source, step: cst.Call, backwards: list[cst.Call]) -> Statement | None:
+    """The first statement that clips. All must follow the one backward pass, in a closure made beside the step."""
+    clips = [Place(other, clip) for other in evidence.project.sources() for clip in other.calls_to(*CLIPS)]
+    backward, closure = source.statement(backwards[0]), source.scope(backwards[0])
+    later = [each for each in source.siblings(backward) if source.span(each) > source.span(backward)]
+    is_plain = (
+        {each.node for each in evidence.program.things(step.args[0].value)} == {closure}
+        and source.scope(closure) is source.scope(step)
+        and source.enclosing(backward, cst.BaseCompoundStatement) is closure
+        and len(backwards) == 1
+    )
+    for clip in clips:
+        if not is_plain or not any(each in later for each in clip.source.ancestors(clip.node)):
+            raise _refusal(f"{clip.site} does not clip at the end of the closure")
+    return next((each for each in later if source.calls_to(*CLIPS, within=each)), None)
 
 
 def refuse_fused_sgd(evidence: Evidence) -> None:
@@ -55,7 +96,10 @@ def _refusal(reason: str) -> Declined:
 
 def _call(source: Source, site: Site, method: str) -> cst.Call:
     call = source.call_at(site) if site.file == source.file else None
-    if not call or method_name(call) != method or source.code(source.statement(call)) != source.code(call):
+    part = call and only_part(source.statement(call))
+    # The result of a step is its closure's.
+    is_plain = isinstance(part, cst.Expr) or (isinstance(part, cst.Assign) and method == "step" and call and call.args)
+    if not call or method_name(call) != method or not is_plain or not part or call not in part.children:
         raise _refusal(f"{site} is not a plain `.{method}()` in the file that steps the optimizer")
     return call
 
@@ -109,9 +153,9 @@ def _unscaling(
     return changes
 
 
-def _definition(evidence: Evidence, source: Source, scaler: str, use: cst.Call) -> list[Edit]:
+def _definition(evidence: Evidence, source: Source, scaler: str, uses: list[cst.Call]) -> list[Edit]:
     """Beside the optimizer where the step can see that place, else at the top level. It must outlive an epoch."""
-    factory, imports = edits.reference(source, "torch.amp.GradScaler")
+    use, (factory, imports) = uses[0], edits.reference(source, "torch.amp.GradScaler")
     code = f"{scaler} = {factory}({source.quoted('cuda')}, init_scale={FIRST_SCALE})"
     stack = evidence.survey.optimizers[evidence.survey.low_precision.updates[-1].optimizer].stack
     for site in (site for site in stack if site.file == source.file and site.line not in source.lines(use)):
@@ -120,7 +164,7 @@ def _definition(evidence: Evidence, source: Source, scaler: str, use: cst.Call) 
         is_unconditional = (
             source.parent(built) is source.module or source.parent(source.parent(built) or built) is scope
         )
-        is_visible = scope is source.module or (isinstance(scope, cst.FunctionDef) and scope in source.ancestors(use))
+        is_visible = not isinstance(scope, cst.ClassDef) and all(scope in source.ancestors(each) for each in uses)
         if is_unconditional and is_visible and source.span(built)[1] < source.span(use)[0]:
             return imports + edits.insert_after(source, built, code)
     if evidence.program.strings("CUDA_VISIBLE_DEVICES") or evidence.program.given("CUDA_VISIBLE_DEVICES"):

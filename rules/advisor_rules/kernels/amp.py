@@ -30,7 +30,8 @@ def amp(evidence: Evidence) -> Iterator[Problem]:
     metrics and validation compute as before. Class: `precision`.
 
     - The type is bf16, or fp16 on GPUs before Ampere and for RNNs, which cuDNN's autocast runs in fp16.
-    - fp16 gets a `GradScaler`, which unscales before clipping and updates once after the last optimizer.
+    - fp16 gets a `GradScaler`, which unscales before clipping and updates once after the last optimizer. A
+      scaler takes no closure, so the script calls its closure itself, before the step.
     - The probe repeats one forward pass in the half type. A module that overflows, drifts or raises stays in fp32.
       So does a final sigmoid, and an operand that meets a large mask value or an fp32 tensor made in `forward`.
     - Lightning, the Hugging Face Trainer and Accelerate get [their own setting](frameworks.md) instead.
@@ -39,7 +40,8 @@ def amp(evidence: Evidence) -> Iterator[Problem]:
     runs a backward pass or steps an optimizer, and that the optimizer is not fused SGD.
 
     **Not proposed** on a CPU without bf16 units, where it is many times slower. **Refused** where the script has its
-    own autocast, and for fp16 where gradients are read, applied by hand or differentiated again.
+    own autocast, and for fp16 where gradients are read, applied by hand or differentiated again, or
+    the optimizer calls its closure several times, as LBFGS does.
     """
     if evidence.probed:
         models = evidence.survey.models
@@ -90,7 +92,7 @@ def _on_gpu(evidence: Evidence) -> tuple[list[str], Cost] | None:
     seen = [f"fp32 and TF32 arithmetic takes {ms:.3g} ms a step, of {gpu.kernel_ms:.3g} ms in all kernels."]
     if modules := sorted((each for each in gpu.modules if each.fp32_ms), key=lambda each: -each.fp32_ms)[:3]:
         seen.append(f"Most is in {', '.join(f'`{each.name}` ({each.fp32_ms:.2g} ms)' for each in modules)}.")
-    if gpu.idle_ms > gpu.busy_ms:
+    if gpu_work.share_of_step(evidence, gpu.busy_ms) < 0.5:
         seen.append("The GPU is idle more than half of the time, so the gain shows only once the host keeps up.")
     # Kernels between the products also move half the bytes, so all of them bound the gain.
     return seen, evidence.cost(gpu_work.share_of_step(evidence, max(ms, gpu.compute_ms)), is_bound=True)

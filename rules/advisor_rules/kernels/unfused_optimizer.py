@@ -25,7 +25,7 @@ NOT_RESUMED, WEIGHTS_KEPT = NoOptimizerStateLoaded(BREAKS_FUSED), TensorsKept(BR
 SCALERS = (".GradScaler", ".ShardedGradScaler")
 
 
-@rule("unfused-optimizer", "The optimizer updates one tensor at a time")
+@rule("unfused-optimizer", "The optimizer is not fused")
 def unfused_optimizer(evidence: Evidence) -> Iterator[Problem]:
     """By default an optimizer makes several passes over each parameter, each with a temporary tensor. The fused
     form does the whole update in one pass.
@@ -48,12 +48,22 @@ def unfused_optimizer(evidence: Evidence) -> Iterator[Problem]:
     if slow and matters(evidence, share, SMALLEST_SHARE):
         yield Problem(
             site=slow[0].stack[0],
-            title=f"{_name(slow[0])} updates one tensor at a time",
+            title=_title(evidence, slow[0]),
             evidence=[f"The update takes {share:.0%} of a step, for {sum(each.tensors for each in slow)} tensors."],
             cost=evidence.cost(share),
             fix=partial(_fuse, evidence, slow),
             expected_gain=share * (0.7 if _better_form(evidence, slow[0]) == "fused" else 0.2),
         )
+
+
+def _title(evidence: Evidence, optimizer: Optimizer) -> str:
+    if optimizer.foreach or _takes_lists_by_default(evidence, optimizer):
+        return f"{_name(optimizer)} goes over the weights several times in each update"
+    return f"{_name(optimizer)} updates one tensor at a time"
+
+
+def _takes_lists_by_default(evidence: Evidence, optimizer: Optimizer) -> bool:
+    return optimizer.device != "cpu" or bool(evidence.survey.preview)
 
 
 def _name(optimizer: Optimizer) -> str:
@@ -65,8 +75,8 @@ def _better_form(evidence: Evidence, optimizer: Optimizer) -> str | None:
         return None
     if "fused" in optimizer.accepts and _name(optimizer) in FUSED_ON_EVERY_DEVICE and _may_fuse(evidence, optimizer):
         return "fused"
-    by_default = optimizer.device != "cpu" or evidence.survey.preview
-    return "foreach" if "foreach" in optimizer.accepts and not (optimizer.foreach or by_default) else None
+    takes_lists = optimizer.foreach or _takes_lists_by_default(evidence, optimizer)
+    return "foreach" if "foreach" in optimizer.accepts and not takes_lists else None
 
 
 def _may_fuse(evidence: Evidence, optimizer: Optimizer) -> bool:

@@ -1,13 +1,11 @@
-"""Patches are written for CUDA from a preview, then executed under the CPU's autocast and scaler."""
-
-import math
+"""Each patch is written from a run on a card, and passes the gate there. A card from before Ampere gets fp16."""
 
 import pytest
-import torch
 
 from advisor.testing import Lab
+from cards import launcher_in
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a preview needs a machine without a GPU")
+pytestmark = pytest.mark.slow
 
 FRAGILE = """
     import torch
@@ -124,85 +122,130 @@ OVERFLOWS = """
 """
 
 
+CLOSURE = """
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)).to("cuda")
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+
+
+    def train(x):
+        def closure():
+            optimizer.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            return loss
+
+        loss = optimizer.step(closure)
+        return loss.item()
+
+
+    for step in range(20):
+        print(train(torch.randn(16, 8).to("cuda")))
+"""
+
+
+@pytest.fixture(autouse=True)
+def any_arithmetic_counts(monkeypatch):
+    for name in ("SMALLEST_SHARE", "SMALLEST_KERNEL_SHARE"):
+        monkeypatch.setattr(f"advisor_rules.kernels.amp.{name}", 0)
+
+
 @pytest.fixture(scope="module")
-def fragile(launcher, tmp_path_factory):
-    return Lab(launcher, tmp_path_factory.mktemp("fragile")).probe(FRAGILE)
+def launcher_on_turing(stand_in):
+    with launcher_in(stand_in | {"STUBCUDA_SM": "75"}) as shared:
+        yield shared
 
 
-def with_rnn(probe):
-    """An RNN is what makes a preview choose fp16."""
-    return probe.pretending(models=[m.model_copy(update={"layers": ["GRU"]}) for m in probe.evidence.survey.models])
+@pytest.fixture
+def turing(launcher_on_turing, tmp_path):
+    return Lab(launcher_on_turing, tmp_path)
+
+
+@pytest.fixture
+def ampere(stand_in, gpu_lab):
+    return gpu_lab
 
 
 def losses_on_cpu(code):
     variables = {}
-    exec(code.replace('"cuda"', '"cpu"'), variables)
+    exec(code, variables)
     return variables["losses"]
 
 
-def trains_alike(probe):
-    patched = probe.patched(probe.fix("amp"))
-    before, after = losses_on_cpu(probe.evidence.project.text("train.py")), losses_on_cpu(patched)
-    assert all(map(math.isfinite, after))
-    assert after != before, "autocast did not execute"
-    assert after == pytest.approx(before, rel=0.05)
-    return patched
-
-
-def test_bf16_keeps_what_is_fragile_in_fp32(fragile):
-    patched = trains_alike(fragile)
+def test_bf16_keeps_what_is_fragile_in_fp32(ampere):
+    probe = ampere.probe(FRAGILE)
+    assert "`centre` stays in fp32, because it drifts" in probe.fix("amp").caveat
+    patched = probe.proven("amp")
     assert '@torch.autocast("cuda", enabled=False)\n    def forward(self, x):\n        x = x.float()\n' in patched
     assert "Fp32Sigmoid())" in patched
     assert "] = x.float()" in patched
     assert "bfloat16):\n        output = model(x)\n    loss = criterion(output," in patched
     assert "scaler" not in patched
     assert "x.masked_fill" in patched
-    assert "`centre` stays in fp32, because it drifts" in fragile.fix("amp").caveat
-
-
-def test_fp16_scales_across_accumulation_and_unscales_before_clipping(fragile):
-    patched = trains_alike(with_rnn(fragile))
-    assert "x.float().masked_fill" in patched
-    assert "    scaler.scale(loss / 2).backward()\n    if step % 2:\n        scaler.unscale_(optimizer)\n" in patched
-    assert "        scaler.step(optimizer)\n        scaler.update()\n" in patched
 
 
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
-def test_the_patch_changes_nothing_without_a_gpu(fragile):
-    def on_cpu(code):
-        variables = {}
-        exec(code.replace('torch.device("cuda")', '"cpu"'), variables)
-        return variables["losses"]
+def test_fp16_scales_across_accumulation_and_changes_nothing_without_a_gpu(turing):
+    probe = turing.probe(FRAGILE)
+    before, patched = probe.evidence.project.text("train.py"), probe.proven("amp")
+    assert "x.float().masked_fill" in patched
+    assert "    scaler.scale(loss / 2).backward()\n    if step % 2:\n        scaler.unscale_(optimizer)\n" in patched
+    assert "        scaler.step(optimizer)\n        scaler.update()\n" in patched
+    old, new = (losses_on_cpu(each.replace('torch.device("cuda")', '"cpu"')) for each in (before, patched))
+    assert old == new
 
-    probe = with_rnn(fragile)
-    assert on_cpu(probe.patched(probe.fix("amp"))) == on_cpu(probe.evidence.project.text("train.py"))
 
-
-def test_a_cpu_gets_bf16_only_with_the_units_for_it(fragile):
-    assert fragile.pretending({"cpu_bf16": False}, preview=None).state("amp") == "not measured"
-    trace = fragile.evidence.trace
+def test_a_cpu_gets_bf16_only_with_the_units_for_it(launcher, tmp_path):
+    probe = Lab(launcher, tmp_path).probe(FRAGILE)
+    if not probe.evidence.survey.preview:
+        pytest.skip("this replays a preview, which needs a machine without a GPU")
+    assert probe.pretending({"cpu_bf16": False}, preview=None).state("amp") == "not measured"
+    trace = probe.evidence.trace
     operators = [trace.operators[0].model_copy(update={"name": "aten::mm", "share": 100})]
-    probe = fragile.pretending({"cpu_bf16": True}, trace.model_copy(update={"operators": operators}), preview=None)
-    assert 'torch.autocast("cpu", dtype=torch.bfloat16)' in trains_alike(probe)
+    probe = probe.pretending({"cpu_bf16": True}, trace.model_copy(update={"operators": operators}), preview=None)
+    texts = probe.evidence.project.text("train.py"), probe.patched(probe.fix("amp"))
+    assert 'torch.autocast("cpu", dtype=torch.bfloat16)' in texts[1]
+    before, after = (losses_on_cpu(each.replace('"cuda"', '"cpu"')) for each in texts)
+    assert after != before and after == pytest.approx(before, rel=0.05)
 
 
-def test_several_optimizers_share_one_update_and_outputs_leave_in_fp32(lab):
-    probe = lab.probe(TWO_OPTIMIZERS.replace("{extra}", ""))
-    assert "parts = tuple(part.float() for part in parts)" in trains_alike(probe)
-    patched = trains_alike(with_rnn(probe))
+def test_several_optimizers_share_one_update_and_outputs_leave_in_fp32(turing):
+    patched = turing.probe(TWO_OPTIMIZERS.replace("{extra}", "")).proven("amp")
+    assert "parts = tuple(part.float() for part in parts)" in patched
     assert "scaler.unscale_(first)\n        scaler.unscale_(second)\n        if step >= 0:" in patched
     assert "scaler.step(first)\n        scaler.step(second)\n        scaler.update()\n" in patched
     assert "\nscaler = torch.amp.GradScaler" in patched
 
 
-def test_a_gradient_read_that_did_not_run_rules_out_the_scaler(lab):
-    probe = lab.probe(TWO_OPTIMIZERS.replace("{extra}", "if step < 0: print(decoder.weight.grad.norm())"))
-    assert "scaled and unscaled" in with_rnn(probe).findings("amp")[0].declined
+def test_a_gradient_read_that_did_not_run_rules_out_the_scaler(turing):
+    probe = turing.probe(TWO_OPTIMIZERS.replace("{extra}", "if step < 0: print(decoder.weight.grad.norm())"))
+    assert "scaled and unscaled" in probe.findings("amp")[0].declined
 
 
-def test_the_layer_that_overflows_stays_in_fp32(lab):
-    probe = lab.probe(OVERFLOWS)
+def test_the_layer_that_overflows_stays_in_fp32(turing, ampere):
+    probe = ampere.probe(OVERFLOWS)
     assert "Fp32" not in probe.patched(probe.fix("amp"))
-    assert "nn.Sequential(nn.Linear(8, 8), Fp32Linear(8, 8), nn.LayerNorm(8), nn.Linear" in trains_alike(
-        with_rnn(probe)
-    )
+    assert "(nn.Linear(8, 8), Fp32Linear(8, 8), nn.LayerNorm(8), nn.Linear" in turing.probe().proven("amp")
+
+
+@pytest.mark.parametrize("step", ["loss = optimizer.step(closure)", "loss = optimizer.step(closure=closure)"])
+def test_fp16_calls_a_closure_before_the_scalers_step(turing, step):
+    patched = turing.probe(CLOSURE.replace("loss = optimizer.step(closure)", step)).proven("amp")
+    assert "        scaler.unscale_(optimizer)\n        nn.utils.clip_grad_norm_" in patched
+    assert "    loss = closure()\n    scaler.step(optimizer)\n    scaler.update()\n" in patched
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("Adam(model.parameters(),", "LBFGS(model.parameters(), max_iter=3,", "LBFGS"),
+        ("        return loss.item()", "        return (closure() if step < 0 else loss).item()", "the closure too"),
+        ("torch.optim.Adam(", "(torch.optim.LBFGS if id(0) < 0 else torch.optim.Adam)(", "more than once"),
+    ],
+)
+def test_a_closure_that_may_run_twice_rules_out_the_scaler(turing, old, new, reason):
+    assert reason in turing.probe(CLOSURE.replace(old, new)).findings("amp")[0].declined

@@ -1,0 +1,131 @@
+"""Reads that feed a class such as `AverageMeter`. A preview finds them without a clock, and the card proves the fix."""
+
+import pytest
+
+from advisor.testing import Lab
+
+pytestmark = pytest.mark.slow
+
+METERS = """
+import torch
+
+
+class AverageMeter:
+    def __init__(self, name=""):
+        self.name = name
+        self.reset()
+
+    def reset(self):
+        self.val = self.avg = self.sum = self.count = 0
+
+    def update(self, val, n=1):
+        self.val = val
+        self.sum += val * n
+        self.count += n
+        self.avg = self.sum / self.count
+
+    def __str__(self):
+        return "{name} {val:.3f} ({avg:.3f})".format(**self.__dict__)
+
+
+class Progress:
+    def __init__(self, meters):
+        self.meters = meters
+
+    def display(self, step):
+        print(step, *[str(meter) for meter in self.meters])
+"""
+TRAINING = """
+import json
+import torch
+from torch import nn
+from meters import AverageMeter, Progress
+
+torch.manual_seed(0)
+model = nn.Linear(16, 4).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+batches = [(x, x[:, :4].argmax(1)) for x in torch.randn(24, 32, 16, device="cuda")]
+
+
+def train(epoch):
+    losses, top1 = AverageMeter("loss"), AverageMeter("top1")
+    sizes = AverageMeter("size")
+    progress = Progress([losses, top1])
+    for step, (x, y) in enumerate(batches):
+        out = model(x)
+        loss = nn.functional.cross_entropy(out, y)
+        hits = (out.argmax(1) == y).float().sum(0, keepdim=True)
+        losses.update(loss.item(), len(y))
+        top1.update(100 * hits.cpu().item() / len(y), n=len(y))
+        sizes.update(len(y))
+        assert sizes.avg == 32
+        loss /= 2
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step % 10 == 0:
+            progress.display(step)
+        if epoch == 5 and step == 13:
+            return losses.avg, top1.avg
+        pass
+    return losses.avg, top1.avg
+
+
+for epoch in range(6):
+    print(json.dumps([round(each, 3) for each in train(epoch)]))
+"""
+
+
+@pytest.fixture(autouse=True)
+def any_wait_counts(monkeypatch):
+    monkeypatch.setattr("advisor_rules.host.host_sync.SMALLEST_SHARE", 1e-9)
+
+
+def test_a_meter_is_read_back_only_where_it_is_looked_at(gpu_lab):
+    probe = gpu_lab.probe(TRAINING, meters_py=METERS)
+    patched = probe.proven("host-sync")
+    assert "losses.update(loss.detach().float().clone(), len(y))" in patched
+    assert "top1.update(100 * hits.detach().squeeze().float() / len(y), n=len(y))" in patched
+    assert patched.count("losses.read_back()") == patched.count("top1.read_back()") == 3
+    assert "sizes.read_back" not in patched
+
+
+def test_a_read_inside_the_meter(gpu_lab):
+    meters = METERS.replace(
+        "        self.val = val\n",
+        "        if torch.is_tensor(val):\n            val = val.item()\n        self.val = val\n",
+    )
+    script = TRAINING.replace("loss.item()", "loss").replace("hits.cpu().item()", "hits")
+    probe = gpu_lab.probe(script, meters_py=meters)
+    assert "sizes.update(len(y))\n        sizes.read_back()\n" in probe.patched(probe.fix("host-sync"))
+    assert ".item()\n        self.val" not in probe.proven("host-sync", "meters.py")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("        pass\n", "        text = f'{losses}'\n", "in every step"),
+        ("        pass\n", "        progress.display(step)\n", "in every step"),
+        ("        pass\n", "        if losses.avg < 0:\n            break\n", "in every step"),
+        ("        pass\n", "        alias = losses\n", "in every step"),
+        ("        self.val = val\n", "        self.val = max(val, 0)\n", "as a plain number"),
+        ("        self.val = val\n", "        self.seen = [val]\n", "as a plain number"),
+        ("        self.val = val\n", "        val *= 1\n", "as a plain number"),
+        ("self.val = val", "self.val = val; self.total = val; self.total += 1", "as a plain number"),
+        ("        self.count += n", "        if val == val:\n            self.count += n", "as a plain number"),
+        ("        pass\n", "        if step < 0:\n            print(losses.avg.item())\n", "for a tensor"),
+        ("    for step,", "    import atexit; atexit.register(lambda: print(losses.avg))\n    for step,", "has ended"),
+    ],
+)
+def test_what_would_see_a_tensor_rules_the_fix_out(launcher, tmp_path, old, new, reason):
+    script = TRAINING.replace("100 * hits.cpu().item() / len(y)", "1").replace("range(6)", "range(2)")
+    probe = Lab(launcher, tmp_path).probe(script.replace(old, new), meters_py=METERS.replace(old, new))
+    assert reason in probe.findings("host-sync")[0].declined
+
+
+def test_a_meter_that_is_read_after_an_interrupt_is_left_alone(lab):
+    script = TRAINING.replace("100 * hits.cpu().item() / len(y)", "1").replace("train(epoch):", "train(epoch, losses):")
+    script = script.replace('losses, top1 = AverageMeter("loss"), ', "top1 = ").partition("for epoch in")[0]
+    script += "kept = AverageMeter()\ntry:\n    for epoch in range(2):\n        train(epoch, kept)\n"
+    script += "except KeyboardInterrupt:\n    print(json.dumps(kept.avg))\n"
+    assert "has ended" in lab.probe(script, meters_py=METERS).findings("host-sync")[0].declined
