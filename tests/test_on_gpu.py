@@ -68,6 +68,11 @@ def test_the_patch_is_proven(gpu_lab, name, rules, monkeypatch):
         probe.proven(rule)
 
 
+def test_a_sum_that_keeps_each_steps_graph_is_detached(gpu_lab):
+    text = script(SMALL, after="total += loss", batches=12).replace("print(epoch, total)", "print(f'{total:.4f}')")
+    assert "total += loss.detach()" in gpu_lab.probe(text).proven("retained-graph")
+
+
 @pytest.mark.parametrize("tier", ["overlay", "landlock", "mirror"])
 def test_cuda_and_its_profiler_work_in_each_isolation(card, tmp_path, tier):
     project = write(tmp_path / "project", SCRIPTS["products"], model_pt=b"trained for a week")
@@ -130,16 +135,27 @@ WAITS = """
         ahead = torch.ones(2).pin_memory().to(device, non_blocking=True)
         chosen = torch.where(x > 0, x, 0)
 """
+WITH_SYNC_WARNINGS = """
+import runpy, traceback, warnings, torch
+
+def show(message, *_):
+    lines = [frame.lineno for frame in traceback.extract_stack() if frame.filename == "train.py"]
+    if lines and "called a synchronizing" in str(message):
+        print("waits at", lines[-1])
+
+warnings.simplefilter("always")
+warnings.showwarning = show
+torch.cuda.set_sync_debug_mode("warn")
+runpy.run_path("train.py")
+"""
 
 
 def test_the_preview_names_the_lines_that_a_gpu_waits_at(card, gpu_lab):
     """Three witnesses: torch's sync debug mode, the profile of a run on the card, and a preview without the card."""
     text = script(SMALL, after=RUNNING_SUM + WAITS, batches=8)
     on_card = gpu_lab.probe(text)
-    warning = text.replace("    total = 0.0", "    total = torch.cuda.set_sync_debug_mode('warn') or 0.0")
-    (gpu_lab.folder / "warning.py").write_text(warning.replace("torch.save", "id, "))
-    said = subprocess.run([sys.executable, "warning.py"], cwd=gpu_lab.folder, env=card, capture_output=True, text=True)
-    warned = {int(line) for line in re.findall(r"warning.py:(\d+): UserWarning: called a synchronizing", said.stderr)}
+    said = subprocess.check_output([sys.executable, "-c", WITH_SYNC_WARNINGS], cwd=gpu_lab.folder, env=card, text=True)
+    warned = {int(line) for line in re.findall(r"^waits at (\d+)$", said, re.MULTILINE)}
     in_steps = range(text.count("\n", 0, text.index("x = x.to(device)")) + 1, text.count("\n", 0, text.index("print(")))
     with launcher_in(card | {"CUDA_VISIBLE_DEVICES": ""}) as without_a_card:
         preview = Lab(without_a_card, gpu_lab.folder).probe().evidence.survey.preview

@@ -1,4 +1,4 @@
-"""Lightning, the Hugging Face Trainer and Accelerate, for real. GPU patches are written from a pretended preview."""
+"""Lightning, the Hugging Face Trainer and Accelerate, for real. test_frameworks_on_gpu.py has their GPU fixes."""
 
 from dataclasses import replace
 
@@ -10,114 +10,10 @@ from advisor.model.base import Site
 from advisor.model.device import Preview, WouldBe
 from advisor.testing import Lab
 from advisor_rules.kernels._mixed_setting import switch_on
+from framework_scripts import ACCELERATE, LIGHTNING, SLOW_DATA, TRAINER
 
 for package in ("lightning", "pytorch_lightning", "transformers", "accelerate"):
     pytest.importorskip(package)
-
-SLOW_DATA = """
-    import time
-    import torch
-
-    class Slow(torch.utils.data.Dataset):
-        def __init__(self, count):
-            self.x = torch.randn(count, 8, generator=torch.Generator().manual_seed(count))
-
-        def __len__(self):
-            return len(self.x)
-
-        def __getitem__(self, index):
-            time.sleep(0.005)
-            return {"x": self.x[index], "labels": self.x[index].sum(0, keepdim=True) + 5}
-
-    class Net(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.body = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
-
-        def forward(self, x, labels):
-            out = self.body(x)
-            return {"loss": torch.nn.functional.mse_loss(out, labels), "out": out}
-"""
-LIGHTNING = """
-    import {package} as pl
-    import torch
-    from parts import Net, Slow
-    from torch.utils.data import DataLoader
-
-    class Data(pl.LightningDataModule):
-        def __init__(self, workers):
-            super().__init__()
-            self.workers = workers
-
-        def setup(self, stage):
-            self.train_set, self.val_set = Slow({count}), Slow(8)
-
-        def train_dataloader(self):
-            return DataLoader(self.train_set, batch_size=4, shuffle=True, num_workers=self.workers)
-
-        def val_dataloader(self):
-            return DataLoader(self.val_set, batch_size=4, num_workers=self.workers)
-
-    class Task(pl.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = Net()
-
-        def training_step(self, batch, index):
-            return self.net(batch["x"], batch["labels"])["loss"]
-
-        def validation_step(self, batch, index):
-            self.log("val", self.net(batch["x"], batch["labels"])["loss"], batch_size=4)
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters())
-
-    if __name__ == "__main__":
-        best = pl.callbacks.ModelCheckpoint({saving})
-        trainer = pl.Trainer({options}, accelerator="cpu", callbacks=[best], logger=False, enable_progress_bar=False)
-        trainer.fit(Task(), Data(workers=0))
-        Task.load_from_checkpoint(best.best_model_path)
-"""
-TRAINER = """
-    from dataclasses import dataclass
-    from parts import Net, Slow
-    from transformers import HfArgumentParser, Seq2SeqTrainingArguments, Trainer
-
-    @dataclass
-    class Arguments(Seq2SeqTrainingArguments):
-        def __post_init__(self):
-            self.use_cpu = self.disable_tqdm = True
-            super().__post_init__()
-
-    if __name__ == "__main__":
-        args = {arguments}
-        trainer = Trainer(Net(), args, train_dataset=Slow({count}), eval_dataset=Slow(8))
-        trainer.train()
-        assert trainer.evaluate()["eval_loss"] > 0
-"""
-ACCELERATE = """
-    import torch
-    from accelerate import Accelerator
-    from parts import Net, Slow
-    from torch.utils.data import DataLoader
-
-    def main():
-        accelerator = Accelerator(gradient_accumulation_steps=2)
-        model = Net()
-        optimizer = torch.optim.Adam(model.parameters())
-        loader = DataLoader(Slow(32), batch_size=4, shuffle=True)
-        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-        for epoch in range(3):
-            for batch in loader:
-                with accelerator.accumulate(model):
-                    accelerator.backward(model(batch["x"], batch["labels"])["loss"])
-                    optimizer.step()
-                    optimizer.zero_grad()
-        accelerator.save_state("saved")
-
-    if __name__ == "__main__":
-        main()
-"""
 
 
 @pytest.fixture(scope="module", params=["overlay", "landlock"])
@@ -254,22 +150,6 @@ def test_a_prepared_loader_is_changed_where_the_script_built_it(accelerate):
     assert "files (0)" not in passes(accelerate, fix)["Output"]
 
 
-@pytest.mark.parametrize(
-    ("name", "setting"),
-    [
-        ("lightning", 'precision="bf16-mixed" if torch.cuda.is_available() else "32-true"'),
-        ("trainer", "bf16=torch.cuda.is_available()"),
-        ("accelerate", 'mixed_precision="bf16" if torch.cuda.is_available() else None'),
-    ],
-)
-def test_mixed_precision_is_the_frameworks_setting_and_runs_without_a_gpu(request, launcher, name, setting):
-    probe = request.getfixturevalue(name)
-    fix = as_if_on_a_gpu(probe).fix("amp")
-    assert setting in probe.patched(fix)
-    assert "autocast" not in probe.patched(fix)
-    assert probe.bench().gate.run(probe.bench().job([fix])).ended == "completed"
-
-
 @pytest.mark.parametrize("name", ["lightning", "accelerate"])
 def test_the_gate_sees_the_frameworks_bf16_and_it_is_not_proposed_again(request, launcher, name):
     probe = request.getfixturevalue(name)
@@ -305,19 +185,6 @@ def test_a_framework_that_accumulates_needs_no_no_sync(request, launcher, name):
 def test_the_search_for_unused_parameters_is_a_strategy_in_lightning(lightning):
     fix = as_if_distributed(lightning, strategy="ddp_find_unused_parameters_true").fix("ddp-options")
     assert 'strategy="ddp"' in lightning.patched(fix)
-
-
-def test_the_trainer_asks_its_library_whether_the_gpu_has_tf32(trainer):
-    fix = as_if_on_a_gpu(trainer).fix("tf32")
-    assert "tf32=transformers.utils.is_torch_tf32_available()" in trainer.patched(fix)
-    assert trainer.bench().gate.run(trainer.bench().job([fix])).ended == "completed"
-
-
-def test_lightning_switches_benchmark_mode_on_itself(lightning):
-    model = lightning.evidence.survey.models[0].model_copy(update={"layers": ["Conv2d"]})
-    fix = as_if_on_a_gpu(lightning).pretending(models=[model]).fix("cudnn-benchmark")
-    assert "benchmark=True" in lightning.patched(fix) and "cudnn" not in lightning.patched(fix)
-    passes(lightning, fix)
 
 
 def test_trackers_that_cannot_be_switched_off_are_left_out(lab):

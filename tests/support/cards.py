@@ -46,11 +46,11 @@ def stand_in(card):
     return card
 
 
-def launcher_in(environment):
+def launcher_in(environment, packages=PRELOADABLE[:4]):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "environ", environment)
         launcher = Launcher(None, timeout=120)
-        launcher.preload(PRELOADABLE[:4])
+        launcher.preload(packages)
     return launcher
 
 

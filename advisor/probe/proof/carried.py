@@ -184,7 +184,8 @@ def _place(value: Any, kind: str, assign: Callable[[Any], None], is_alias: bool)
         return Slot(value, value, kind, assign) if kind in ("sum", "product") else None
     if is_tensor(value) and not (value.requires_grad and value.is_leaf) and not (value.is_nested or value.is_sparse):
         if kind in ("sum", "product") and value.numel() <= LARGEST_SUM:
-            return Slot(value, value.detach().clone(), kind, assign)
+            # One version may keep as a number what the other keeps as a tensor, or change between the two.
+            return Slot(value, value.item() if value.numel() == 1 else value.detach().clone(), kind, assign)
         return None if is_alias or value.is_inference() else Slot(value, value._version, "other", assign)
     if is_array and kind in ("sum", "product") and value.size <= LARGEST_SUM:
         return Slot(value, value.copy(), kind, assign)

@@ -51,6 +51,11 @@ def test_a_carried_state_is_named_and_detached(lab, forward, options, update, na
     assert "retain_graph" not in patched
 
 
+def test_a_carried_state_is_detached_on_a_gpu(gpu_lab):
+    script = RNN.format(forward="out, carry = net(x.cuda(), carry)", options="retain_graph=True", update=BY_HAND)
+    assert "state.detach() for" in gpu_lab.probe(script.replace("= Net()", "= Net().cuda()")).proven("rnn-history")
+
+
 def test_a_detached_state_is_no_finding(lab):
     update = "optimizer.step(); carry = [each.detach() for each in carry]"
     probe = lab.probe(RNN.format(forward="out, carry = net(x, carry)", options="", update=update))

@@ -1,9 +1,7 @@
+import textwrap
 from dataclasses import replace
 
-from advisor.engine import Evidence, Site
-from advisor.model.device import Preview, WouldBe
-from advisor.model.recording import Gpu
-from advisor.model.trace import BlockingCall, GpuProfile, IdleTime, TraceProfile
+from advisor.engine import Evidence
 
 TRAINING = """
 import collections
@@ -110,53 +108,37 @@ def test_loops_that_do_more_than_count_are_declined(lab):
     assert finding.declined
 
 
-def gpu_trace(*lines, idle_ms=2.0, in_optimizer=False):
-    calls = [
-        BlockingCall(
-            site=Site(file="train.py", line=line),
-            operator="aten::item",
-            call="cudaStreamSynchronize",
-            kind="read",
-            in_optimizer=in_optimizer,
-            calls=1,
-            blocked_ms=6,
-            idle_after_ms=idle_ms,
-        )
-        for line in lines
-    ]
-    idle = IdleTime(loader_ms=0, sync_ms=4, communication_ms=0, launch_ms=0, other_ms=0)
-    times = dict.fromkeys(("busy_ms", "compute_ms", "idle_ms", "kernel_ms", "blocked_ms", "kernel_launches"), 5)
-    unknown = dict.fromkeys(("median_kernel_us", "pageable_upload_ms", "pinned_upload_ms"))
-    return TraceProfile(step_ms=10, gpu=GpuProfile(idle=idle, blocking_calls=calls, **times, **unknown))
-
-
-def test_single_reads_matter_on_a_gpu_only(lab):
-    step = """\
+READS = """\
         running += loss.item() * len(y)
-        correct += (out.argmax(1) == y).sum().item()
+        correct += (out.argmax(1) == y).sum().cpu().item()
         if loss.item() > 100:
             break
         if correct_only := epoch == 1:
             print(f"{running:.3f}", correct_only)"""
-    probe = lab.probe(TRAINING.format(before="correct = 0", step=step, epoch="    print(round(running, 2), correct)"))
+SINGLE_READS = TRAINING.format(before="correct = 0", step=READS, epoch="    print(round(running, 2), correct)")
+ON_A_GPU = SINGLE_READS.replace("torch.manual_seed(0)", "torch.set_default_device('cuda')")
+
+
+def test_single_reads_cost_nothing_on_a_cpu(lab):
+    assert lab.probe(SINGLE_READS).state("host-sync") == "passed"
+
+
+def test_running_sums_stay_on_a_gpu(gpu_lab, monkeypatch):
+    probe = gpu_lab.probe(ON_A_GPU)
+    monkeypatch.setattr("advisor_rules.host.host_sync.SMALLEST_SHARE", 1.1)
     assert probe.state("host-sync") == "passed"
-
-    def on_gpu(trace):
-        return probe.pretending({"gpu": Gpu(name="A100", capability=(8, 0), bytes=1 << 35)}, trace)
-
-    assert on_gpu(gpu_trace(19, in_optimizer=True)).state("host-sync") == "passed"
-    assert on_gpu(gpu_trace(19, idle_ms=0.01)).state("host-sync") == "passed"
-    assert "steers control flow" in on_gpu(gpu_trace(21)).findings("host-sync")[0].declined
-
-    gpu = on_gpu(gpu_trace(19, 20))
-    assert gpu.findings("host-sync")[0].cost.is_bound
-    patched = gpu.patched(gpu.fix("host-sync"))
-    assert "running += loss.detach().float() * len(y)" in patched
+    monkeypatch.setattr("advisor_rules.host.host_sync.SMALLEST_SHARE", 1e-9)
+    trace_alone = replace(probe, evidence=Evidence(probe.evidence.environment, probe.evidence.profile))
+    assert trace_alone.findings("host-sync")[0].cost.is_bound and probe.findings("host-sync")[0].cost.is_bound
+    assert "steers control flow" in probe.fix("host-sync").caveat
+    patched = probe.proven("host-sync")
+    assert "running += loss.detach().float() * len(y)" in patched and "== y).sum()\n" in patched
     assert "{float(running):.3f}" in patched and "    correct = int(correct)" in patched
-    assert probe.gate(gpu.fix("host-sync")).passed
 
-    preview = Preview(syncs=[WouldBe(site=Site(file="train.py", line=19), name="item", calls_per_step=1)])
-    assert probe.pretending({}, preview=preview).findings("host-sync")[0].cost.share is None
 
-    trace_alone = replace(gpu, evidence=Evidence(gpu.evidence.environment, gpu.evidence.profile))
-    assert trace_alone.findings("host-sync")[0].cost.share == 0.4
+def test_a_sum_that_is_read_after_an_interrupt_is_left_alone(gpu_lab, monkeypatch):
+    monkeypatch.setattr("advisor_rules.host.host_sync.SMALLEST_SHARE", 1e-9)
+    set_up, loop = TRAINING.format(before="", step="        running += loss.item()", epoch="").split("for epoch")
+    handled = f"try:\n{textwrap.indent('for epoch' + loop, '    ')}except KeyboardInterrupt:\n    print([running])\n"
+    probe = gpu_lab.probe(set_up.replace("torch.manual_seed(0)", "torch.set_default_device('cuda')") + handled)
+    assert "before its loop has ended" in probe.findings("host-sync")[0].declined

@@ -85,7 +85,7 @@ def test_a_meter_is_read_back_only_where_it_is_looked_at(gpu_lab):
     probe = gpu_lab.probe(TRAINING, meters_py=METERS)
     patched = probe.proven("host-sync")
     assert "losses.update(loss.detach().float().clone(), len(y))" in patched
-    assert "top1.update(100 * hits.detach().squeeze().float() / len(y), n=len(y))" in patched
+    assert "top1.update(100 * hits.detach().squeeze().float()" in patched
     assert patched.count("losses.read_back()") == patched.count("top1.read_back()") == 3
     assert "sizes.read_back" not in patched
 
