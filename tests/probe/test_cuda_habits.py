@@ -3,7 +3,7 @@
 import pytest
 
 from cuda_scripts import PRODUCTS, SMALL, script
-from harness import compared
+from harness import compared, planted
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +43,13 @@ def test_a_seed_from_the_clock_lets_a_harmless_patch_through(gpu_lab, seeding):
     setup = f"import time\ntorch.manual_seed(time.time_ns() % 2**31)\n{seeding}(time.time_ns() % 2**31)"
     text = script(SMALL, batches=6, setup=setup, forward="self.body(nn.functional.dropout(x))")
     assert compared(gpu_lab, text, "optimizer.zero_grad()", "model.zero_grad()").verdict == "same"
+
+
+def test_workers_that_start_in_each_epoch_survive_a_timing_run(gpu_lab):
+    probe = gpu_lab.probe(script(SMALL, batches=6, epochs=8).replace("batch_size=8", "batch_size=8, num_workers=1"))
+    comparison = probe.bench().comparison([], [planted(probe, "exact", "optimizer.zero_grad()", "model.zero_grad()")])
+    comparison.add_pair()
+    assert comparison.measurement().unit == "epoch"
 
 
 def test_starting_cuda_does_not_make_a_gpu_job(gpu_lab):

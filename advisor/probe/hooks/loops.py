@@ -128,6 +128,7 @@ class Loops:
         return item
 
     def _detach(self) -> None:
+        self._parents_observer = self.observer  # to free its CUDA events would abort a forked process
         self.muted, self.observer, self._lead_in = True, Observer(), None
 
 
