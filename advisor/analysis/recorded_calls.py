@@ -23,7 +23,7 @@ OPERATORS: dict[type, tuple[str, ...]] = {
 
 class RecordedCalls:
     def __init__(self, evidence: Evidence, source: Source) -> None:
-        self.source, self.program = source, evidence.program
+        self.evidence, self.source, self.program = evidence, source, evidence.program
         self.all = [op for op in evidence.survey.operations if op.site.file == source.file]
         self._by_end: dict[tuple[int, int] | None, list[Operation]] = defaultdict(list)
         for operation in self.all:

@@ -38,6 +38,14 @@ def test_the_gates_control_runs_under_a_default_device(gpu_lab):
     assert wrong.verdict == "different"
 
 
+def test_a_control_that_crashes_is_reported(gpu_lab):
+    minds_a_rounding = "assert epoch or total or first.equal(model.body[0].weight), 'moved'; total = 1"
+    text = script(SMALL, batches=6, between=minds_a_rounding)
+    text = text.replace("optimizer = ", "first = model.body[0].weight.clone()\noptimizer = ")
+    result = compared(gpu_lab, text, "mean()", "mean() * 1.001")
+    assert result.verdict == "unproved" and "it crashed with `AssertionError: moved`" in result.first_difference.what
+
+
 @pytest.mark.parametrize("seeding", ["torch.cuda.manual_seed_all", "torch.cuda.manual_seed"])
 def test_a_seed_from_the_clock_lets_a_harmless_patch_through(gpu_lab, seeding):
     setup = f"import time\ntorch.manual_seed(time.time_ns() % 2**31)\n{seeding}(time.time_ns() % 2**31)"

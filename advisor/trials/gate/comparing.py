@@ -1,6 +1,5 @@
 """One comparison of two versions, with as many runs as it takes to be sure of it."""
 
-import contextlib
 from dataclasses import dataclass, field, replace
 
 from advisor.launch.run import OutOfTime, RunFailed
@@ -14,6 +13,7 @@ from advisor.trials.gate.runs import GateRuns, Lead, Part, Ranks
 
 MOST_ROUNDS = 5
 USUAL_JITTER = 2**-20
+NO_TIME = "no time was left, so try a larger `--budget`"
 
 
 class PatchedFailed(RunFailed):
@@ -101,19 +101,29 @@ class Comparer:
             if sign < 0 and not _may_be_a_flip(comparison):
                 break
             control = self._control(lead, Part("control", self.before, sign * jitter), old.rank)
-            if control:
+            if isinstance(control, GateRun):
                 comparison.noise.add(old, control)
-            elif sign < 0:
-                reason = "a ReLU or a maximum may have flipped under rounding, and no time was left to test that"
+                continue
+            comparison.noise.failure = control
+            if sign < 0:
+                reason = f"a ReLU or a maximum may have flipped under rounding, and no control tested that ({control})"
                 comparison.excesses = [Excess(each.deviation, each.doubt or reason) for each in comparison.excesses]
                 break
         return comparison
 
-    def _control(self, lead: Lead, part: Part, rank: int) -> GateRun | None:
-        if lead.made(part) or 0.8 * lead.seconds < self.runs.seconds_left:
-            with contextlib.suppress(OutOfTime, RunFailed):
-                return next((run for run in self.runs.of(lead, part) if run.rank == rank and not run.error), None)
-        return None
+    def _control(self, lead: Lead, part: Part, rank: int) -> GateRun | str:
+        """The run, or why there is none."""
+        if not lead.made(part) and 0.8 * lead.seconds >= self.runs.seconds_left:
+            return NO_TIME
+        try:
+            run = next((each for each in self.runs.of(lead, part) if each.rank == rank), None)
+        except OutOfTime:
+            return NO_TIME
+        except RunFailed as error:
+            return f"it failed: {str(error).splitlines()[0]}"
+        if run and run.error:
+            return f"it crashed with `{run.error.strip().splitlines()[-1][:200]}`"
+        return run or f"its rank {rank} left no recording"
 
     def _has_a_remedy(self, comparison: RunComparison, tolerances: dict[Kind, Tolerance]) -> bool:
         """Changes how the next runs are made, where that may settle what these left open."""

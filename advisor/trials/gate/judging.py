@@ -66,6 +66,8 @@ class Noise:
     """How far the original departs from itself, in controls whose weights are moved by a rounding."""
 
     controls: int = 0
+    failure: str | None = None
+    """Why a control gave nothing."""
     _at: dict[tuple[Kind, str, int], float] = field(default_factory=dict)
     _usual: dict[tuple[Kind, str], float] = field(default_factory=dict)
 
@@ -135,7 +137,8 @@ def _allowed(deviation: Deviation, tolerances: dict[Kind, Tolerance], noise: Noi
 
 def _doubt(deviation: Deviation, allowed: float, tolerances: dict[Kind, Tolerance], noise: Noise) -> str | None:
     if not noise.controls:
-        return "no control run could show how much of that the original does by itself"
+        why = f" ({noise.failure})" if noise.failure else ""
+        return f"no control run could show how much of that the original does by itself{why}"
     if noise.is_no_repeat(tolerances):
         return "two runs of the original, whose weights are one rounding apart, differ as well"
     if deviation.size < CLEARLY * allowed:

@@ -50,6 +50,9 @@ class MeterClass:
             pending += [each for each in later if each not in pending]
         return list(fed)
 
+    def spelled(self, attributes: list[str]) -> list[str]:
+        return [f"{self.parameters[0]}.{name}" for name in attributes]
+
     def reads_of(self, name: str) -> Iterator[cst.CSTNode]:
         for mention in self.source.mentions(name, self.update.body):
             if not self.source.is_written(mention):

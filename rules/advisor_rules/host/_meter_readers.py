@@ -47,9 +47,19 @@ class MeterInUse:
     def read_back_at_once(self) -> list[Edit]:
         return edits.insert_after(self.source, self.source.statement(self.call), self._read_back)
 
-    def refuse_if_taken_for_tensors(self, attributes: list[str]) -> None:
-        """As with `meter.avg.item()`, where the script itself feeds it tensors."""
-        for use in self.program.uses(*attributes):
+    def refuse_hidden_uses(self, attributes: list[str]) -> None:
+        """Those behind `update`, and such as `meter.avg.item()`, where the script itself feeds it tensors."""
+        kind, meters = self.kind, self.program.things(receiver(self.call))
+        if self._is_in_its_class(Place(self.source, self.call)):
+            raise Declined(f"the value goes into an object that also runs the loop, at {self.source.site(self.call)}")
+        for mention in kind.reads_of(kind.parameters[0]):
+            if not _is_only_opened(at := Place(kind.source, mention)):
+                raise Declined(f"{at.site} hands on the meter while it updates it")
+        updating = during(self.program, [], [kind.update])
+        for use in self.program.uses(*attributes, "__dict__"):
+            is_direct = function_of(use) is kind.update and use.source.code(use.node) in kind.spelled(attributes)
+            if use in updating and use.owners & meters and not is_direct:
+                raise Declined(f"{use.site} may read `{self.name}` while it is updated")
             is_ours = isinstance(use.node, cst.Attribute) and Place(use.source, use.node.value) in self._sightings
             if is_ours and isinstance(use.source.parent(use.node), cst.Attribute):
                 raise Declined(f"{use.site} may take what `{self.name}` holds for a tensor")

@@ -56,7 +56,7 @@ class Meters:
             raise Declined(f"`{meter.name}` takes any number of values at {source.site(read)}")
         kind.refuse_growth_of(parameter)
         attributes = kind.attributes_fed_by(list(kind.reads_of(parameter)))
-        meter.refuse_if_taken_for_tensors(attributes)
+        meter.refuse_hidden_uses(attributes)
         changes = _without_the_read(calls, read) + meter.read_back_where_needed()
         return self._noting(kind, attributes, changes)
 
@@ -72,7 +72,7 @@ class Meters:
             if not (is_plain and isinstance(at.node, cst.Call) and _meter_class(calls, at.node) == kind):
                 raise Declined(f"{at.site} does more than update a meter")
             meter = MeterInUse(program, kind, at.source, at.node)
-            meter.refuse_if_taken_for_tensors(attributes)
+            meter.refuse_hidden_uses(attributes)
             try:
                 changes += meter.read_back_where_needed()
             except Declined as reason:

@@ -3,10 +3,12 @@
 import libcst as cst
 
 from advisor.analysis.recorded_calls import RecordedCalls, operands
-from advisor.engine import Declined
+from advisor.engine import Declined, Evidence
 from advisor.patching import Source, edits, method_name, receiver
 
 ON_THE_WAY = ("cpu", "detach")
+MOST_FP32_TERMS = 100_000
+"""Beyond this, a term is so small beside the sum that its rounding can shift a mean by parts in a thousand."""
 
 
 def reads_in(source: Source, node: cst.CSTNode) -> list[cst.Call]:
@@ -44,6 +46,13 @@ def left_on_device(calls: RecordedCalls, read: cst.Call) -> tuple[str, bool]:
     is_count = "float" not in dtype and function != "float" and scaled_in(source, read) is read
     # A sum in half precision stops growing, and the type may differ on another machine.
     is_wide = dtype == "float64" or (dtype == "int64" and function != "float")
-    widened = "" if is_wide else ".long()" if is_count else ".float()"
+    widened = "" if is_wide else ".long()" if is_count else _sum_type(calls.evidence)
     steps = ".detach()" * ("float" in dtype) + ".squeeze()" * bool(made.inputs[0].shape) + widened
     return edits.operand(source, tensor_of(source, read)) + steps, is_count
+
+
+def _sum_type(evidence: Evidence) -> str:
+    """A Mac's GPU has no fp64."""
+    program, steps = evidence.program, evidence.plan.job_steps
+    may_be_on_a_mac = evidence.framework or program.strings("mps") or program.mentions(".mps", "torch.accelerator")
+    return ".float()" if may_be_on_a_mac or (steps and steps <= MOST_FP32_TERMS) else ".double()"

@@ -48,7 +48,9 @@ def amp(evidence: Evidence) -> Iterator[Problem]:
         if not any(model.dtype == "float32" for model in models):
             raise NotApplicable("no model has fp32 weights")
         preview = evidence.survey.preview
-        if any(model.autocast for model in models) or (preview and preview.uses_autocast):
+        if any(model.autocast not in (None, "torch.float32") for model in models) or (
+            preview and preview.uses_autocast
+        ):
             return
         if evidence.framework and evidence.framework.mixed:
             return

@@ -90,6 +90,37 @@ def test_a_meter_is_read_back_only_where_it_is_looked_at(gpu_lab):
     assert "sizes.read_back" not in patched
 
 
+def test_a_long_job_sums_in_fp64_unless_it_may_run_on_a_mac(lab):
+    script = TRAINING.replace("range(6)", "range(10_000)").replace("epoch == 5", "epoch < 0")
+    probe = lab.probe(script, meters_py=METERS)
+    assert "loss.detach().double()" in probe.patched(probe.fix("host-sync"))
+    probe = lab.probe(script.replace("torch.manual_seed(0)", "mac = torch.backends.mps.is_available()"))
+    assert "loss.detach().float()" in probe.patched(probe.fix("host-sync"))
+
+
+def test_an_object_that_runs_the_loop_is_no_meter(lab):
+    script = """
+        import json, torch
+
+        class Trainer:
+            def __init__(self):
+                self.model, self.total = torch.nn.Linear(4, 1).cuda(), 0.0
+
+            def step(self):
+                loss = self.model(torch.ones(4, device="cuda")).sum()
+                loss.backward()
+                self.total += loss.item()
+
+            def fit(self):
+                for _ in range(20):
+                    self.step()
+                    json.dumps(self.total)
+
+        Trainer().fit()
+    """
+    assert "also runs the loop" in lab.probe(script).findings("host-sync")[0].declined
+
+
 def test_a_read_inside_the_meter(gpu_lab):
     meters = METERS.replace(
         "        self.val = val\n",
@@ -113,6 +144,8 @@ def test_a_read_inside_the_meter(gpu_lab):
         ("        self.val = val\n", "        val *= 1\n", "as a plain number"),
         ("self.val = val", "self.val = val; self.total = val; self.total += 1", "as a plain number"),
         ("        self.count += n", "        if val == val:\n            self.count += n", "as a plain number"),
+        ("        self.count += n", "        self.count += n; self.last = self.__str__()", "while it is updated"),
+        ("        self.count += n", "        self.count += n; self.last = str(self)", "hands on the meter"),
         ("        pass\n", "        if step < 0:\n            print(losses.avg.item())\n", "for a tensor"),
         ("    for step,", "    import atexit; atexit.register(lambda: print(losses.avg))\n    for step,", "has ended"),
     ],
