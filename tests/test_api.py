@@ -14,6 +14,8 @@ from advisor.model.report import Report
 from advisor.testing import write
 from harness import ROOT
 
+pytestmark = pytest.mark.slow
+
 SAVED = ROOT / "tests" / "data" / "report-v1"
 WASTEFUL = """
     import gc

@@ -11,6 +11,8 @@ from advisor.cli.options import parse
 from advisor.testing import write
 from harness import advisor, snapshot
 
+pytestmark = pytest.mark.slow
+
 SLOW_STORAGE = """
     import argparse, time
     import torch

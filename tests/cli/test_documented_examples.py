@@ -10,6 +10,8 @@ import pytest
 from advisor.testing import write
 from harness import ROOT, advisor
 
+pytestmark = pytest.mark.slow
+
 WASTEFUL = """
     import gc
 

@@ -13,6 +13,8 @@ from advisor.testing import write
 from harness import advisor, compared, snapshot
 from sample_notebooks import notebook, saved
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import json
     import torch

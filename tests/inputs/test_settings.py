@@ -11,6 +11,8 @@ from advisor.model.base import AdvisorError
 from advisor.testing import write
 from harness import SAVED_RUN, advisor, snapshot
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_nearest_table_holds_and_what_is_given_wins(tmp_path):
     table = '[tool.advisor]\nbudget = 30\nnproc-per-node = 2\nignore = ["amp", "tf32"]'

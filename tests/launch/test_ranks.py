@@ -24,6 +24,8 @@ from advisor.testing import write
 from advisor.trials.search.bench import Bench
 from harness import advisor, snapshot
 
+pytestmark = pytest.mark.slow
+
 TRAINING = """
 import argparse, os, sys
 import torch

@@ -12,6 +12,8 @@ from advisor.testing import Probe, write
 from harness import advisor, snapshot
 from sample_notebooks import notebook, read, saved
 
+pytestmark = pytest.mark.slow
+
 CELLS = [
     None,
     "%matplotlib inline\n!echo ran > {marker}\nimport gc, os\nimport matplotlib.pyplot as plt\nimport torch",

@@ -10,6 +10,8 @@ from advisor.patching.source import Declined
 from advisor.testing import write
 from harness import snapshot
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("hydra")
 
 SCRIPT = """

@@ -12,6 +12,8 @@ from advisor.testing import Lab
 from advisor_rules.kernels._mixed_setting import switch_on
 from framework_scripts import ACCELERATE, LIGHTNING, SLOW_DATA, TRAINER
 
+pytestmark = pytest.mark.slow
+
 for package in ("lightning", "pytorch_lightning", "transformers", "accelerate"):
     pytest.importorskip(package)
 

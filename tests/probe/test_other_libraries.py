@@ -13,6 +13,8 @@ from advisor.probe.proof.sketches import sketch
 from advisor.testing import Lab, write
 from harness import planted
 
+pytestmark = pytest.mark.slow
+
 TRAINING = """
 import torch
 model = torch.nn.Linear(2, 1)

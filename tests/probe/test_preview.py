@@ -8,7 +8,10 @@ from advisor.testing import Lab, write
 from cuda_scripts import SMALL, script
 from harness import advisor
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a preview needs a machine without a GPU")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="a preview needs a machine without a GPU"),
+]
 
 HAS_NEW_FLAGS = hasattr(torch.backends, "fp32_precision")
 SCRIPT = """

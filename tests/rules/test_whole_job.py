@@ -10,6 +10,8 @@ import pytest
 from advisor.patching.project import Project
 from advisor.testing import Lab, write
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
 import torch
 from torch import nn

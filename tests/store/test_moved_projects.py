@@ -8,6 +8,8 @@ import pytest
 
 from harness import SAVED_RUN, advisor
 
+pytestmark = pytest.mark.slow
+
 SCRIPT, ORIGINAL = "advisor_demo.py", (SAVED_RUN / "advisor_demo.py.txt").read_bytes()
 
 

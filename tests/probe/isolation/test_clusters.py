@@ -16,6 +16,8 @@ from advisor.testing import write
 from harness import job_in, printed, snapshot
 from ordinary_user import ORDINARY_USER, as_ordinary_user, environment
 
+pytestmark = pytest.mark.slow
+
 LAB_GROUP = 54322
 SAVING = """
     import sys, torch

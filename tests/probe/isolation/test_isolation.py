@@ -22,6 +22,8 @@ from advisor.testing import write
 from harness import snapshot
 from ordinary_user import as_ordinary_user, environment
 
+pytestmark = pytest.mark.slow
+
 # Each line either works on the run's own copy, or is refused. None may reach the real files.
 DAMAGE = """
     import atexit, ctypes, mmap, os, shutil, sqlite3, subprocess, sys

@@ -12,6 +12,8 @@ from advisor.testing import write
 from harness import advisor, job_in, printed
 from mock_services import serving
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = """
     import asyncio, contextlib, http.client, multiprocessing, os, subprocess, sys, urllib.request
     import aiohttp, httpx, requests

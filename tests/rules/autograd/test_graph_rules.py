@@ -4,6 +4,8 @@ import pytest
 
 from advisor.testing import Lab
 
+pytestmark = pytest.mark.slow
+
 RNN = """
 import torch
 from torch import nn

@@ -3,6 +3,8 @@ import json
 import pytest
 import yaml
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import random, time
 import numpy as np, torch

@@ -3,6 +3,8 @@ import struct
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import torch
 from PIL import Image

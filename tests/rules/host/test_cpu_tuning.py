@@ -4,6 +4,8 @@ import platform
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CONVOLUTIONS = """
 import torch
 from torch import nn

@@ -7,6 +7,8 @@ import torch
 from advisor.engine import Evidence
 from advisor.model.trace import GpuProfile, IdleTime, TraceProfile
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import torch
     from torch import nn

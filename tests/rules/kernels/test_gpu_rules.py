@@ -6,7 +6,7 @@ import pytest
 
 from advisor.testing import Lab
 from cards import HAS_GPU
-from cuda_scripts import FAST_CARD
+from cuda_scripts import FAST_CARD, PRODUCTS, SLOW_BUS, script
 
 pytestmark = pytest.mark.slow
 
@@ -39,8 +39,8 @@ CUDA_RULES = ("tf32", "cudnn-benchmark", "pin-memory", "idle-accelerator", "batc
 def on_cpu(launcher, tmp_path_factory):
     if HAS_GPU:
         pytest.skip("this is about a machine without a GPU")
-    script = SCRIPT.format(setting="cudnn.enabled = False", device="cpu")
-    return Lab(launcher, tmp_path_factory.mktemp("cpu")).probe(script)
+    text = SCRIPT.format(setting="cudnn.enabled = False", device="cpu")
+    return Lab(launcher, tmp_path_factory.mktemp("cpu")).probe(text)
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +90,12 @@ def test_an_rnn_that_is_differentiated_twice_keeps_cudnn_off(on_cpu):
         backwards=[survey.backwards[0].model_copy(update={"create_graph": True})],
     )
     assert "twice" in twice.findings("cudnn-disabled")[0].declined
+
+
+def test_pin_memory_leaves_a_copy_to_the_host_alone(gpu_lab):
+    probe = gpu_lab.probe(script(PRODUCTS, card=SLOW_BUS, batches=6, after="seen = loss.to('cpu')"))
+    patched = probe.patched(probe.fix("pin-memory"))
+    assert "x.to(device, non_blocking=True)" in patched and "loss.to('cpu')" in patched
 
 
 def test_an_unused_gpu(on_cpu, on_gpu):

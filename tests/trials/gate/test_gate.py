@@ -10,6 +10,8 @@ from advisor.trials.search.bundles import as_one_fix
 from advisor.trials.search.search import Search
 from harness import planted
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import time
     import torch

@@ -6,6 +6,8 @@ import pytest
 
 from harness import compared
 
+pytestmark = pytest.mark.slow
+
 JOB = """
 import itertools, json, logging, math, random, sys, time
 import numpy as np
