@@ -98,7 +98,7 @@ def test_a_gpu_that_the_host_never_waits_for_is_busy_and_not_launch_bound(gpu_la
 def test_a_model_that_fills_the_card_is_timed_in_turn_and_its_patch_applied(card, tmp_path):
     ballast = "ballast = torch.empty(int(0.6 * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device='cuda')"
     project = write(tmp_path / "project", with_its_batch_on_the_gpu(ballast, **sized({}, {"batches": 4})))
-    (trial,) = checked(tmp_path, card, "--budget", 60, "--select", "tf32")["trials"]
+    (trial,) = checked(tmp_path, card, "--budget", 40, "--select", "tf32")["trials"]
     assert trial["measurement"]["pairs"] and trial["gate"]["passed"], trial["reason"]
     assert advisor("apply", "--with", "tf32", tmp_path / "out", cwd=project).returncode == 0
     assert "allow_tf32 = True" in (project / "train.py").read_text()

@@ -15,6 +15,8 @@ from advisor.testing import Lab
 
 STUBCUDA = Path(__file__).with_name("stubcuda")
 PINNED_TORCH = "2.14.1+cu130"
+SET_BY_LIGHTNING = "PYTORCH_NVML_BASED_CUDA_CHECK"
+"""Another test may have imported it into this process."""
 HAS_GPU = torch.cuda.is_available()
 
 needs_a_real_gpu = pytest.mark.skipif(not HAS_GPU, reason="the stand-in card cannot run this, and there is no GPU")
@@ -35,7 +37,8 @@ def built_stand_in():
 @pytest.fixture(scope="session")
 def card():
     """The environment of a process that has a card."""
-    return dict(os.environ) | ({} if HAS_GPU else built_stand_in())
+    own = {name: value for name, value in os.environ.items() if name != SET_BY_LIGHTNING}
+    return own | ({} if HAS_GPU else built_stand_in())
 
 
 @pytest.fixture(scope="session")

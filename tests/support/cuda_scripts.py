@@ -68,11 +68,12 @@ def script(workload, **changes):
 
 
 WIDTH, ROWS, CHANNELS, SIDE = sized((2048, 512, 64, 96), (256, 32, 16, 24))
-SLOW_CARD, FAST_CARD, SLOW_BUS = card_with(slowdown=20), card_with(speedup=50), card_with(bus_mbps=50)
+SLOW_CARD, FAST_CARD, SLOW_BUS = card_with(slowdown=8), card_with(speedup=50), card_with(bus_mbps=50)
 PRODUCTS = {
     "body": f"nn.Sequential(*[nn.Linear({WIDTH}, {WIDTH}) for _ in range({sized(8, 3)})])",
     "batch": 8,
     "shape": f"{ROWS}, {WIDTH}",
+    "batches": sized(12, 8),
     "card": SLOW_CARD,
 }
 CONVOLUTIONS = {
@@ -91,7 +92,8 @@ RECURRENT = {
     "body": sized("nn.LSTM(1024, 1024, 2)", "nn.LSTM(256, 256)"),
     "forward": "self.body(x)[0]",
     "batch": sized(16, 4),
-    "shape": sized("256, 1024", "64, 256"),
+    "shape": sized("256, 1024", "16, 256"),
+    "batches": sized(12, 8),
     "card": SLOW_CARD,
 }
 RUNNING_SUM = "total += loss.item()"

@@ -14,8 +14,9 @@ METHOD = '''
 def {name}(self):
     """Turn the tensors that `{update}` has kept into plain numbers. This waits for the GPU."""
     for name in {attributes}:
-        if {is_tensor}(getattr(self, name, None)):
-            setattr(self, name, getattr(self, name).item())'''
+        value = getattr(self, name, None)
+        if hasattr(value, {detach}):
+            setattr(self, name, value.item())'''
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,9 @@ class MeterClass:
     def with_read_back(self, attributes: list[str]) -> list[Edit]:
         if self.source.has_name(READ_BACK, within=self.node):
             raise Declined(f"the class at {self.source.site(self.node)} has a `{READ_BACK}` already")
-        is_tensor, imports = edits.reference(self.source, "torch.is_tensor")
-        listed = f"[{', '.join(map(self.source.quoted, attributes))}]"
-        code = METHOD.format(name=READ_BACK, update=self.update.name.value, attributes=listed, is_tensor=is_tensor)
-        return imports + edits.insert_after(self.source, self.update, code)
+        listed, detach = f"[{', '.join(map(self.source.quoted, attributes))}]", self.source.quoted("detach")
+        code = METHOD.format(name=READ_BACK, update=self.update.name.value, attributes=listed, detach=detach)
+        return edits.insert_after(self.source, self.update, code)
 
     def _stored(self, value: cst.CSTNode) -> tuple[cst.CSTNode, cst.CSTNode]:
         """The target that the value reaches through arithmetic, and the assignment."""

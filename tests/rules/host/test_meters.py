@@ -90,6 +90,58 @@ def test_a_meter_is_read_back_only_where_it_is_looked_at(gpu_lab):
     assert "sizes.read_back" not in patched
 
 
+def test_meters_in_an_object_and_in_a_dictionary(gpu_lab):
+    meter = """
+        from dataclasses import dataclass
+
+        @dataclass
+        class Mean:
+            total: float = 0.0
+            count: int = 0
+
+            def add(self, value):
+                self.total = self.total + value
+                self.count += 1
+
+            @property
+            def value(self):
+                return self.total / max(1, self.count)
+    """
+    script = """
+        import json, torch
+        from mean import Mean
+
+        class Trainer:
+            def __init__(self):
+                self.model, self.loss = torch.nn.Linear(4, 1).cuda(), Mean()
+                self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+
+            def log(self, others):
+                print(json.dumps([round(each.value, 3) for each in (self.loss, *others.values())]))
+
+            def epoch(self):
+                others = {"size": Mean(), "steps": Mean()}
+                for step, x in enumerate(torch.randn(20, 8, 4, device="cuda")):
+                    out = self.model(x)
+                    loss = out.square().mean()
+                    self.optimizer.zero_grad()
+                    loss.backward()
+                    self.optimizer.step()
+                    self.loss.add(float(loss.detach()))
+                    others["size"].add(out.abs().mean().item())
+                    others["steps"].add(1)
+                    if step % 8 == 0:
+                        self.log(others)
+                self.log(others)
+
+        trainer = Trainer()
+        for epoch in range(3):
+            trainer.epoch()
+    """
+    patched = gpu_lab.probe(script, mean_py=meter).proven("host-sync")
+    assert patched.count("self.loss.read_back()") == patched.count('others["size"].read_back()') == 2
+
+
 def test_a_long_job_sums_in_fp64_unless_it_may_run_on_a_mac(lab):
     script = TRAINING.replace("range(6)", "range(10_000)").replace("epoch == 5", "epoch < 0")
     probe = lab.probe(script, meters_py=METERS)

@@ -111,7 +111,7 @@ def test_the_profiler_sees_kernels_copies_and_waits(tmp_path):
 
 
 def test_no_fork_survives_the_start_of_cuda():
-    program = "import os, torch; torch.cuda.is_available(); os.fork() or torch.ones(1).cuda(); os.wait()"
+    program = "import os, torch; torch.cuda.init(); os.fork() or torch.ones(1).cuda(); os.wait()"
     assert (
         "re-initialize CUDA" in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     )
