@@ -81,6 +81,16 @@ class WorkPath(Record):
     update: int = 0
 
 
+class Stretch(Record):
+    """A part of the set-up that was spent at one place."""
+
+    stack: list[Site]
+    """The user's lines, outermost first."""
+    seconds: float
+    can_fork: bool
+    """Whether, at its end, neither CUDA had started nor an optimizer been made."""
+
+
 class Scouting(Outcome):
     loops: dict[str, Loop]
     paths: list[WorkPath]
@@ -97,6 +107,8 @@ class Scouting(Outcome):
     packages: list[str]
     downloads_read: list[str]
     first_work_time: float | None
+    setup: list[Stretch] = []
+    """In order, up to the first call of a model, backward pass or update. The last one is where that came."""
 
 
 class LoopPlan(Record):

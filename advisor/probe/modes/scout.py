@@ -12,6 +12,7 @@ from ..hooks import machine
 from ..hooks.device_clock import DeviceClock
 from ..hooks.imports import when_imported, wrap
 from ..hooks.loops import Observer, Pass
+from ..hooks.setup_stretches import SetUpStretches
 from ..hooks.work import Event, Work
 from ..isolation.tiers import real_path
 from ..orders import ScoutOrders
@@ -59,6 +60,7 @@ class ScoutMode(Observer):
         self.idle: Counter[str] = Counter()
         self.environment, self.changed_environment = _variables(), False
         self.connected, self.read_in_setup = False, set[str]()
+        self.setup = SetUpStretches(session.sites, lambda: bool(self.optimizers))
         self.work = Work(session.loops)
         self.device_clock = DeviceClock(self.work)
         self.work.before.append(self._begin)
@@ -112,6 +114,7 @@ class ScoutMode(Observer):
         self.paths[tuple(current.key for current in self.session.loops.stack)][kind] += 1
         if self.first_work is None:
             self.first_work, self.first_work_time = now, time()
+            self.setup.end()
         if kind != "forward" and self.first_training is None:
             self.first_training = now
             for current in self.session.loops.stack:
@@ -263,6 +266,7 @@ class ScoutMode(Observer):
             packages=self._preloadable(),
             downloads_read=[real_path(self.session.spec, path) for path in self.read_in_setup],
             first_work_time=self.first_work_time,
+            setup=self.setup.stretches[:],
         )
 
 
