@@ -38,7 +38,7 @@ def run_check(job: Job, asked: Invocation) -> tuple[Report, Path]:
         try:
             search.run(diagnosis.candidates)
             if search.has_time_to_look_again:
-                patched_plan = prober.scout_again(search.bench.job(search.selection.kept))
+                patched_plan = prober.scout_again(search.bench.to_look_at(search.selection.kept)[0])
         except KeyboardInterrupt:
             interrupted = True
         trials, recommended, optional = search.results(patched_plan)

@@ -32,6 +32,8 @@ class Candidate:
     finding: int
     alternatives: Sequence[Fix]
     expected_gain: float
+    is_bound: bool = False
+    """Whether that gain is only the most that the fix could bring."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,11 @@ def diagnose(rules: Sequence[Rule], evidence: Evidence) -> Diagnosis:
     found.sort(key=lambda entry: (-entry[2], -(entry[0].cost.bytes or 0)))
     if evidence.probed and evidence.survey.preview:
         found.sort(key=lambda entry: entry[0].rule not in PREVIEWED)
-    candidates = [Candidate(f.rule, index, fixes, gain) for index, (f, fixes, gain) in enumerate(found) if fixes]
+    candidates = [
+        Candidate(each.rule, index, fixes, gain, each.cost.is_bound and gain == each.cost.share)
+        for index, (each, fixes, gain) in enumerate(found)
+        if fixes
+    ]
     return Diagnosis(outcomes, [finding for finding, _, _ in found], candidates)
 
 

@@ -10,6 +10,7 @@ from advisor.features.kineto import read_traces
 from advisor.features.structure import plan_from
 from advisor.gather import crashes, previewing
 from advisor.gather.crashes import ScriptCrashed
+from advisor.gather.holding import holding_setup
 from advisor.launch.downloads import keep_downloads
 from advisor.launch.launcher import FRAMEWORKS, PRELOADABLE, Launcher
 from advisor.launch.run import NeedsRanks, RunFailed, TierUnavailable, TrainsInChildren
@@ -64,7 +65,7 @@ class Prober:
         if not plan:
             raise AdvisorError(NO_STEP)
         if scouting.setup_seconds > SLOW_SETUP_SECONDS and not scouting.compiles:
-            self.progress(f"The first step came after {scouting.setup_seconds:.0f} s, and each run repeats that set-up")
+            self.progress(f"The first step came after {scouting.setup_seconds:.0f} s")
         self._prepare_forks(scouting)
         return scouting, plan
 
@@ -99,6 +100,10 @@ class Prober:
     def survey(self, scouting: Scouting, plan: Plan, plug_ins: dict[str, tuple[str, str]]) -> tuple[Survey, Plan]:
         """The plan comes back with what this run learned about which loops may be cut."""
         self.progress("Surveying two short epochs")
+        with holding_setup(self.launcher, self.job, scouting, self.notes.append):
+            return self._survey(scouting, plan, plug_ins)
+
+    def _survey(self, scouting: Scouting, plan: Plan, plug_ins: dict[str, tuple[str, str]]) -> tuple[Survey, Plan]:
         for _ in range(MOST_ATTEMPTS + 1):
             plan = plan_from(scouting, self.uncut_loops) or plan
             orders = replace(shortening.survey_orders(plan), plug_ins=plug_ins)
@@ -126,7 +131,7 @@ class Prober:
     def profile(self, plan: Plan, keep_as: Path) -> tuple[list[ModuleTime], TraceProfile | None]:
         self.progress("Profiling a few steps")
         try:
-            with self.launcher.start(self.job, shortening.profile_orders(plan)) as run:
+            with self.launcher.start(replace(self.job, forks_late=True), shortening.profile_orders(plan)) as run:
                 run.wait()
                 modules, traces = run.recordings(Profiling)[0].modules, sorted(run.folder.glob("trace*.json"))
                 if not traces:
@@ -134,6 +139,9 @@ class Prober:
                 shutil.copyfile(traces[0], keep_as)
                 return modules, read_traces(traces)
         except AdvisorError as error:
+            if self.launcher.drop_snapshot():  # this was its first fork
+                self.notes.append("Each run repeats the set-up, since the script failed when it was forked there.")
+                return self.profile(plan, keep_as)
             self.notes.append(f"Operators were not measured: {str(error).splitlines()[0]}")
             return [], None
 

@@ -19,6 +19,7 @@ from advisor.launch.link import SECRET_VARIABLE
 from advisor.launch.piped import PipedInput
 from advisor.launch.relay import Relay
 from advisor.launch.run import Run, TierUnavailable
+from advisor.launch.snapshot import HeldSetUp
 from advisor.launch.traffic import Traffic, way_through
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job, Tier
@@ -69,6 +70,7 @@ class Launcher:
         """Until a run fails beside another and works alone, as on a GPU that serves one process at a time."""
         self.writable: list[str] = []
         self.stdin: Path | None = None
+        self.snapshot: HeldSetUp | None = None
         too_long = os.name == "posix" and len(tempfile.gettempdir()) > LONGEST_SCRATCH_PATH
         self.scratch = Path(tempfile.mkdtemp(prefix="adv", dir="/tmp" if too_long else None)).resolve()
         self.downloads = self.scratch / "downloads"
@@ -94,9 +96,17 @@ class Launcher:
             error.args = (f"{str(error).rstrip()}\n\n{way_through(self.traffic.held_back)}",)
 
     def close(self) -> None:
+        self.drop_snapshot()
         for server in filter(None, (self._warm, self._cold)):
             self._stop(server)
         self._relay.close()
+
+    def drop_snapshot(self) -> bool:
+        """True if there was one."""
+        snapshot, self.snapshot = self.snapshot, None
+        if snapshot:
+            snapshot.run.end()
+        return bool(snapshot)
 
     def _run_processes(self) -> list[psutil.Process]:
         servers = (psutil.Process(server.pid) for server in (self._warm, self._cold) if server)
@@ -168,13 +178,15 @@ class Launcher:
         """Refuse to go on if another node has other content in one of these files. Here there is no other."""
 
     def start(self, job: Job, orders: Orders, override_seeds: bool = False, among: Among | None = None) -> Run:
-        folder = self.scratch / str(next(self._numbers))
-        (folder / "tmp").mkdir(parents=True)
+        snapshot, name = self.snapshot if job.forks_late else None, str(next(self._numbers))
+        folder = snapshot.folder_for(name) if snapshot else self.scratch / name
+        seen_as = snapshot.run.folder if snapshot else folder
+        (folder / "tmp").mkdir(parents=True, exist_ok=True)
         files: dict[str, str | None] = {}
         for number, (name, content) in enumerate(job.files.items()):
             if content is not None:
                 (folder / f"patched{number}").write_bytes(content)
-            files[str((job.root / name).resolve())] = None if content is None else str(folder / f"patched{number}")
+            files[str((job.root / name).resolve())] = None if content is None else str(seen_as / f"patched{number}")
         run = self._new_run(folder, 0 if job.rank_function else job.ranks)
         run.progress = self.progress
         spec = Spec(
@@ -184,7 +196,7 @@ class Launcher:
             arguments=list(job.arguments),
             cwd=str(job.cwd),
             root=str(job.root),
-            folder=str(folder),
+            folder=str(seen_as),
             port=run.port,
             token=run.token,
             relay=self._relay.url,
@@ -205,8 +217,11 @@ class Launcher:
             override_seeds=override_seeds,
             shares_cores=self._shares_cores,
         )
-        spec.save()
-        self._send(self._warm if self._warm and self._forking else self._cold, ServerRequest(spec.path))
+        spec.save(str(folder))
+        if snapshot:
+            snapshot.run.fork_into(folder)
+        else:
+            self._send(self._warm if self._warm and self._forking else self._cold, ServerRequest(spec.path))
         return run
 
     def _new_run(self, folder: Path, ranks: int) -> Run:

@@ -90,6 +90,15 @@ class Run:
         self.end()
         remove_tree(str(self.folder))
 
+    @property
+    def is_alive(self) -> bool:
+        return bool(self._descendants())
+
+    def fork_into(self, folder: Path) -> None:
+        """Asks a snapshot to start the run whose scratch this is."""
+        for connection in self._scripts:
+            connection.sendall(bytes(folder) + b"\n")
+
     def wait(self) -> State:
         """Until every rank has paused or the run is over."""
         self.begin_waiting()

@@ -26,6 +26,8 @@ class Job:
     """Where the script starts its ranks itself: the function that they run."""
     as_torchrun: bool = False
     """Whether even a lone rank gets torchrun's variables."""
+    forks_late: bool = False
+    """Whether it goes on from the snapshot of the original's set-up, where there is one."""
 
     @property
     def command(self) -> list[str]:

@@ -88,7 +88,7 @@ class Stretch(Record):
     """The user's lines, outermost first."""
     seconds: float
     can_fork: bool
-    """Whether, at its end, neither CUDA had started nor an optimizer been made."""
+    """Whether, at its end, CUDA had not started, and no loader or optimizer had been made."""
 
 
 class Scouting(Outcome):
@@ -109,6 +109,13 @@ class Scouting(Outcome):
     first_work_time: float | None
     setup: list[Stretch] = []
     """In order, up to the first call of a model, backward pass or update. The last one is where that came."""
+
+
+class Snapshot(Outcome):
+    obstacle: str | None
+    """Why the script cannot be forked at the end of its set-up."""
+    called: dict[str, list[str]]
+    """For each file that the set-up loaded, the functions that it called."""
 
 
 class LoopPlan(Record):

@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 class Orders:
     mode: ClassVar[str]
     """The module in `modes/` that carries them out."""
+    traces_setup: ClassVar[bool] = False
+    """Then every loop is marked, so that tracing can rest during the long ones."""
     lead_in: str | None = None
     """The script runs unobserved until it enters this loop."""
 
@@ -67,6 +69,7 @@ class StepOrders(Orders):
 @dataclass(frozen=True, kw_only=True)
 class SurveyOrders(StepOrders):
     mode = "survey"
+    traces_setup = True
     carrying: list[str]
     """The loops whose variables are looked at for graphs."""
     compiles: bool
@@ -127,7 +130,27 @@ class GateOrders(Orders):
     carrying: list[str]
 
 
-KINDS = {kind.mode: kind for kind in (BareOrders, ScoutOrders, SurveyOrders, ProfileOrders, ClockOrders, GateOrders)}
+class ForkPoint(NamedTuple):
+    """A statement, named so that it is found again in a patched file."""
+
+    file: str
+    scope: str
+    """The function that it is in, or nothing at the top level."""
+    statement: str
+    number: int
+    """Among equal statements of that scope."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotOrders(Orders):
+    mode = "snapshot"
+    point: ForkPoint
+
+
+KINDS = {
+    kind.mode: kind
+    for kind in (BareOrders, ScoutOrders, SurveyOrders, ProfileOrders, ClockOrders, GateOrders, SnapshotOrders)
+}
 
 
 def to_json(orders: Orders) -> dict[str, Any]:
@@ -137,4 +160,6 @@ def to_json(orders: Orders) -> dict[str, Any]:
 def from_json(fields: dict[str, Any]) -> Orders:
     if "loops" in fields:
         fields = fields | {"loops": {key: LoopTiming(*counts) for key, counts in fields["loops"].items()}}
+    if "point" in fields:
+        fields = fields | {"point": ForkPoint(*fields["point"])}
     return KINDS[fields["mode"]](**{name: value for name, value in fields.items() if name != "mode"})

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from .orders import Orders, from_json, to_json
 
+FILE = "spec.json"
+
 
 @dataclass
 class Spec:
@@ -54,7 +56,7 @@ class Spec:
 
     @property
     def path(self) -> str:
-        return os.path.join(self.folder, "spec.json")
+        return os.path.join(self.folder, FILE)
 
     @property
     def launches_ranks(self) -> bool:
@@ -71,6 +73,7 @@ class Spec:
             fields = json.load(file)
         return cls(**fields | {"orders": from_json(fields["orders"])})
 
-    def save(self) -> None:
-        with open(self.path, "w", encoding="utf-8") as file:
+    def save(self, folder: str) -> None:
+        """A late fork knows its `folder` by another name."""
+        with open(os.path.join(folder, FILE), "w", encoding="utf-8") as file:
             json.dump(vars(self) | {"orders": to_json(self.orders)}, file)

@@ -41,17 +41,23 @@ class Compiler:
             return self.compile(loader.path) if self.sites.user_file(loader.path) else get_code(loader, name)
 
     def compile(self, path: str) -> CodeType:
-        with open(path, "rb") as file:
-            tree = (
-                notebook_kernel.parse(file.read(), path)
-                if path.endswith(cells.SUFFIX)
-                else ast.parse(file.read(), path)
-            )
-        name = self.sites.user_file(path) or path
+        tree = self.parse(path)
         for read in self.readers:
-            read(name, tree)
-        tree = _LoopMarker(self, name).visit(tree)
+            read(self.sites.user_file(path) or path, tree)
+        self.mark_loops(path, tree)
         return compile(tree, path, "exec", dont_inherit=True)
+
+    def parse(self, path: str) -> ast.Module:
+        with open(path, "rb") as file:
+            source = file.read()
+        return notebook_kernel.parse(source, path) if path.endswith(cells.SUFFIX) else ast.parse(source, path)
+
+    def mark_loops(self, path: str, tree: ast.Module) -> None:
+        _LoopMarker(self, self.sites.user_file(path) or path).visit(tree)
+
+
+def is_compiled(definition: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> bool:
+    return any(_COMPILES.search(ast.unparse(decorator)) for decorator in definition.decorator_list)
 
 
 class _LoopMarker(ast.NodeTransformer):
@@ -61,8 +67,7 @@ class _LoopMarker(ast.NodeTransformer):
         self.seen: Counter[str] = Counter()
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.ClassDef) -> ast.AST:
-        compiled = any(_COMPILES.search(ast.unparse(decorator)) for decorator in node.decorator_list)
-        if node.name in ("forward", "__getitem__") or compiled:
+        if node.name in ("forward", "__getitem__") or is_compiled(node):
             return node  # never the loop over steps, and torch.compile must see it unchanged
         self.scope.append(node.name)
         self.generic_visit(node)
@@ -85,7 +90,7 @@ class _LoopMarker(ast.NodeTransformer):
         self.generic_visit(node)
         if not key or node.orelse:
             return node
-        loop = _placed(ast.parse(f"for () in {_FOR_EVER}:\n if not None: break").body[0], node.test)
+        loop = placed(ast.parse(f"for () in {_FOR_EVER}:\n if not None: break").body[0], node.test)
         loop.body[0].test.operand = node.test
         loop.iter = _watched(loop.iter, key)
         loop.body += node.body
@@ -135,12 +140,12 @@ def _suspends(node: ast.AST) -> bool:
 
 
 def _watched(iterable: ast.expr, key: str) -> ast.expr:
-    call: ast.Call = _placed(ast.parse(_CALL, mode="eval").body, iterable)
+    call: ast.Call = placed(ast.parse(_CALL, mode="eval").body, iterable)
     call.args = [iterable, ast.copy_location(ast.Constant(key), iterable)]
     return call
 
 
-def _placed(tree: ast.AST, like: ast.AST) -> Any:
+def placed(tree: ast.AST, like: ast.AST) -> Any:
     for node in ast.walk(tree):
         ast.copy_location(node, like)
         if isinstance(node, ast.expr | ast.stmt):  # an empty span: no call of the user's ends here

@@ -12,6 +12,7 @@ from typing import Any
 from ...model.recording import TimedLine
 from . import machine
 from .imports import when_imported
+from .loops import Loops
 from .sites import Sites
 
 MOST_UNTIMED_CALLS = 300
@@ -51,9 +52,21 @@ class LineTracer:
         frames = list(self.sites.frames())[::-1]
         self._open = [(frame, self._line_of(frame)) for frame in frames]
         for frame in frames:
-            frame.f_trace, frame.f_trace_lines = self._event, True
+            if id(frame.f_code) not in self.sites.outdated:
+                frame.f_trace, frame.f_trace_lines = self._event, True
         self._outer = frames[:OUTER_FRAMES]
         self._since = perf_counter()
+
+    def rest_with(self, loops: Loops) -> None:
+        """Any tracing at all would make a long loop of the set-up several times slower."""
+
+        def switch(is_dozing: bool) -> None:
+            if loops.is_setting_up:
+                sys.settrace(None if is_dozing else self._call)
+            else:
+                self.start()
+
+        loops.on_doze.append(switch)
 
     def stop(self) -> None:
         self._book()
@@ -77,6 +90,8 @@ class LineTracer:
                 self._sit_out_library(frame)
             return None
         self._library_calls = 0
+        if id(code) in self.sites.outdated:
+            return None
         if not self.bucket:
             self._calls[id(code)] += 1
             return self._event if self._calls[id(code)] < MOST_UNTIMED_CALLS else None

@@ -9,7 +9,7 @@ from typing import Any
 from .imports import wrap
 
 _library_bytes = 0
-_peak_before_reset = 0
+_peak_before_reset = _peak_before_fork = 0
 
 
 def resident_bytes() -> int:
@@ -18,10 +18,11 @@ def resident_bytes() -> int:
     return resident - shared or peak_resident_bytes()
 
 
-def note_libraries() -> None:
-    """A fork's resident size leaves out the library pages that its parent's imports touched."""
-    global _library_bytes
-    _library_bytes = _resident_and_shared()[1]
+def note_before_forking() -> None:
+    """A fork knows nothing of its parent's peak, and its size leaves out the library pages that the parent touched."""
+    global _library_bytes, _peak_before_fork
+    _peak_before_fork = peak_resident_bytes()
+    _library_bytes = max(_library_bytes, _resident_and_shared()[1])
 
 
 def peak_resident_bytes() -> int:
@@ -30,7 +31,7 @@ def peak_resident_bytes() -> int:
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return peak + max(0, _library_bytes - _resident_and_shared()[1])
+    return max(_peak_before_fork, peak + max(0, _library_bytes - _resident_and_shared()[1]))
 
 
 def _resident_and_shared() -> tuple[int, int]:

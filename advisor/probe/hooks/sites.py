@@ -22,6 +22,10 @@ class Sites:
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.files: dict[str, str | None] = {}
+        self.replaced: FrameType | None = None
+        """In a late fork: the frame that was stopped, whose rest runs in another."""
+        self.outdated: set[int] = set()
+        """The ids of code whose line numbers are those of the file before it was patched."""
 
     def user_file(self, filename: str) -> str | None:
         """The file's name relative to the project's root, or None if it is not the user's."""
@@ -47,7 +51,7 @@ class Sites:
         """The user's frames, innermost first."""
         frame: FrameType | None = sys._getframe(1)
         while frame:
-            if self.user_file(frame.f_code.co_filename):
+            if self.user_file(frame.f_code.co_filename) and frame is not self.replaced:
                 yield frame
             frame = frame.f_back
 

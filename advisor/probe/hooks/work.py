@@ -53,6 +53,8 @@ class Work:
         return any(event.kind in kinds for event in self.open)
 
     def _begin(self, event: Event) -> None:
+        if event.kind != "data":
+            self.loops.end_setup()
         self.open.append(event)
         self.loops.muted = True
         for listener in self.before:

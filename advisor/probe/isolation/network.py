@@ -64,7 +64,7 @@ def guard(spec: Spec) -> None:
 class _Sockets:
     def __init__(self, spec: Spec) -> None:
         self.relay = RelayClient(spec)
-        self.our_ports = {spec.port, self.relay.address[1]}
+        self.spec = spec
         self.called_ports: set[int] = set()
         """A connection to any other port was accepted, and not made, by the script."""
         self.names: dict[str, str] = {}
@@ -91,7 +91,7 @@ class _Sockets:
         return found
 
     def _connect(self, connect: Any, connection: socket.socket, address: Any) -> Any:
-        if isinstance(address, tuple) and address[1] not in self.our_ports:
+        if isinstance(address, tuple) and address[1] not in (self.spec.port, self.relay.address[1]):
             self.called_ports.add(address[1])
         return connect(connection, address)
 

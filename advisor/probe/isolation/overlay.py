@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import glob
 import itertools
 import os
 import re
@@ -21,9 +22,11 @@ from .landlock import checked, system_call
 
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
+MNT_DETACH = 2
 MOST_ENTRIES_LOOKED_AT = 2000
 SOURCE = "advisor"
 """Marks our overlays in the table of mounts."""
+_OURS = b" - overlay " + SOURCE.encode()
 MOUNT_SETATTR, AT_FDCWD, AT_RECURSIVE, READ_ONLY = 442, -100, 0x8000, 1
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 WRITTEN_ARGUMENT = {"os.mkdir": 0, "os.remove": 0, "os.rmdir": 0, "shutil.rmtree": 0, "sqlite3.connect": 0}
@@ -50,6 +53,23 @@ def enter(spec: Spec) -> None:
             _cover(spec, path)
     for path in foreign:
         _try_to_write(path)
+
+
+def branch(spec: Spec, folder: str) -> None:
+    """Exchanges the overlays for those in `folder`, which are copies. Overlays cannot be stacked in a container."""
+    libc, cwd = ctypes.CDLL(None, use_errno=True), os.getcwd()
+    checked("mount namespaces", libc.unshare(CLONE_NEWNS))
+    while ours := _mount_points(only_ours=True):
+        checked(f"unmounting {ours[-1]}", libc.umount2(os.fsencode(ours[-1]), MNT_DETACH))
+    _overlay_devices.clear()
+    _mount(folder, spec.folder, None, MS_BIND)
+    layers = {}
+    for layer in glob.glob(os.path.join(glob.escape(spec.folder), "layer*")):
+        with open(os.path.join(layer, "top"), "rb") as note:
+            layers[os.fsdecode(note.read())] = layer
+    for top in sorted(layers, key=len):
+        _overlay(spec, top, layers[top])
+    os.chdir(cwd)
 
 
 def _with_another_owner(spec: Spec) -> list[str]:
@@ -143,18 +163,21 @@ def _cover(spec: Spec, path: str, even_if_writable: bool = False) -> None:
         is_shared = _within(folder, ["/proc"] if even_if_writable else ["/dev", "/proc"])
         if is_shared or _within(folder, spec.own_folders) or _is_covered(folder):
             return
-    mounts = [point for point in _mount_points() if not _within(point, spec.own_folders)]
-    top = _highest_coverable(folder, mounts)
+    top = _highest_coverable(folder, _foreign_mounts(spec))
     if top == "/":
         raise OSError(errno.EROFS, "the root folder cannot be overlaid")
-    _overlay(spec, top, [point for point in mounts if point != top and _within(point, [top])])
+    _overlay(spec, top, _new_layer(spec, top))
+
+
+def _foreign_mounts(spec: Spec) -> list[str]:
+    return [point for point in _mount_points() if not _within(point, spec.own_folders)]
 
 
 def _is_covered(folder: str) -> bool:
     """Of a writable folder. It is not, under /dev/shm or on a mount that came after the run began."""
     if (device := os.stat(folder).st_dev) not in _overlay_devices:  # another process of the run may have covered it
         with open("/proc/self/mountinfo", "rb") as table:
-            ours = (line.split()[2].split(b":") for line in table if b" - overlay " + SOURCE.encode() in line)
+            ours = (line.split()[2].split(b":") for line in table if _OURS in line)
             _overlay_devices.update(os.makedev(*map(int, numbers)) for numbers in ours)
     return device in _overlay_devices
 
@@ -166,9 +189,9 @@ def _within(path: str, folders: list[str]) -> bool:
     return any(path == folder or path.startswith(folder + "/") for folder in folders)
 
 
-def _mount_points() -> list[str]:
+def _mount_points(only_ours: bool = False) -> list[str]:
     with open("/proc/self/mountinfo", "rb") as table:
-        escaped = [line.split()[4] for line in table]
+        escaped = [line.split()[4] for line in table if not only_ours or _OURS in line]
     return [os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), point)) for point in escaped]
 
 
@@ -184,16 +207,22 @@ def _highest_coverable(folder: str, mounts: list[str]) -> str:
     return folder
 
 
-def _overlay(spec: Spec, top: str, inner_mounts: list[str]) -> None:
+def _new_layer(spec: Spec, top: str) -> str:
     layer = tempfile.mkdtemp(prefix="layer", dir=spec.folder)
-    upper, work = os.path.join(layer, "upper"), os.path.join(layer, "work")
+    upper = os.path.join(layer, "upper")
     os.mkdir(upper)
-    os.mkdir(work)
     if os.path.isdir(spec.downloads + top):
         shutil.copytree(spec.downloads + top, upper, copy_function=os.symlink, dirs_exist_ok=True)
     os.chmod(upper, os.stat(top).st_mode)
     with open(os.path.join(layer, "top"), "wb") as note:
         note.write(os.fsencode(top))
+    return layer
+
+
+def _overlay(spec: Spec, top: str, layer: str) -> None:
+    upper, work = os.path.join(layer, "upper"), os.path.join(layer, "work")
+    os.mkdir(work)
+    inner_mounts = [point for point in _foreign_mounts(spec) if point != top]
     with contextlib.ExitStack() as handles:
 
         def pinned(path: str) -> str:

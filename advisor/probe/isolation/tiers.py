@@ -43,6 +43,14 @@ def enter(spec: Spec, to_keeper: socket.socket | None) -> None:
     os.chdir(visible_path(spec, spec.cwd))  # the old working folder lies under the mounts
 
 
+def branch(spec: Spec, folder: str) -> None:
+    """In a late fork: `folder` takes the place of the run's scratch, and `spec` becomes the one that it holds."""
+    overlay.branch(spec, folder)
+    vars(spec).update(vars(Spec.load(spec.path)))
+    for path, patched in spec.files.items():
+        _put(patched, path)
+
+
 def _move_caches(mirror: Mirror) -> None:
     """Native code reads what Python downloads. With no keeper to redirect it, the paths have to lead to the mirror."""
     cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))

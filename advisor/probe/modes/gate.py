@@ -18,7 +18,7 @@ from ..hooks.loops import Observer, Pass
 from ..hooks.work import Event, tensors_in
 from ..orders import GateOrders
 from ..process.session import Session
-from ..proof.census import Census
+from ..proof.census import census_of_this_process
 from ..proof.coverage import LineCoverage
 from ..proof.draws import FixedDraws
 from ..proof.fast_forward import FastForward
@@ -37,10 +37,12 @@ GRACE_SECONDS = 3
 
 
 class GateMode(Observer):
+    lets_loops_doze = True
+
     def __init__(self, session: Session, orders: GateOrders) -> None:
         self.session, self.orders = session, orders
         self.began = time.time() - 0.02  # a file's time may lag behind the clock
-        self.census, self.coverage = Census(), LineCoverage(session.sites, orders.changed_lines)
+        self.census, self.coverage = census_of_this_process(), LineCoverage(session.sites, orders.changed_lines)
         self.run = Collecting(session)
         self.work, self.graphs, self.optimizers = self.run.work, self.run.use(Graphs), self.run.use(Optimizers).known
         self.graphs.active = bool(self.orders.carrying)
@@ -75,6 +77,7 @@ class GateMode(Observer):
         threading.Thread(target=self._keep_time, daemon=True).start()
         if self._changed_names:
             sys.addaudithook(self._audit)
+        self.coverage.rest_with(session.loops)
         self.coverage.start()
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:

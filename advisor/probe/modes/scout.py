@@ -46,6 +46,8 @@ class Progress:
 
 
 class ScoutMode(Observer):
+    lets_loops_doze = True
+
     def __init__(self, session: Session, orders: ScoutOrders) -> None:
         self.session, self.orders = session, orders
         self.totals: tuple[float, ...] = (0,) * (len(KINDS) + len(PHASES))

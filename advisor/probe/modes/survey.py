@@ -32,6 +32,7 @@ class SurveyMode(Stepper):
             session.preview.ledger.follow(session.loops, orders.step)
         self.timed_steps = self.profiled_steps = 0
         self.setup_seconds = 0.0
+        self.lines.rest_with(session.loops)
         self.lines.start()
         self.start()
 

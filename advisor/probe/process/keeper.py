@@ -8,14 +8,13 @@ import socket
 import subprocess
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
 from ..isolation import native_calls
 from ..isolation.mirror import Mirror
 from ..spec import Spec
-from . import running, streams
+from . import streams
 from .channel import Channel, Message
 from .starting import FORKS, command
 
@@ -23,12 +22,29 @@ PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 
 
-def keep(spec: Spec) -> NoReturn:
+def keep(spec: Spec) -> socket.socket | None:
+    """Returns only in the script's process, with its line to the keeper if the tier needs one."""
+    channel, pipe = Channel(spec, "keeper"), streams.attach(spec)
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)  # detached children come back to us
+    if not FORKS:
+        started = subprocess.Popen(command("run", spec.path), stdin=0, stdout=1, stderr=2, start_new_session=True)
+        _watch(spec, channel, pipe, started.pid, started.wait)
+    ours, theirs = socket.socketpair() if spec.tier == "landlock" else (None, None)
+    if child := os.fork():
+        if ours and theirs:
+            theirs.close()
+            threading.Thread(target=native_calls.serve, args=(ours, Mirror(spec)), daemon=True).start()
+        _watch(spec, channel, pipe, child, lambda: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    channel.socket.close()
+    if pipe is not None:
+        os.close(pipe)
+    os.setsid()
+    _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    return theirs
+
+
+def _watch(spec: Spec, channel: Channel, pipe: int | None, child: int, wait: Callable[[], int]) -> NoReturn:
     try:
-        channel = Channel(spec, "keeper")
-        pipe = streams.attach(spec)
-        _prctl(PR_SET_CHILD_SUBREAPER, 1)  # detached children come back to us
-        child, wait = _fork(spec, channel, pipe) if FORKS else _start(spec)
         threading.Thread(target=_report_exit, args=(wait, channel), daemon=True).start()
         if pipe is not None:
             threading.Thread(target=streams.feed, args=(spec.stdin, pipe, channel), daemon=True).start()
@@ -36,30 +52,6 @@ def keep(spec: Spec) -> NoReturn:
         _end_descendants(child)
     finally:
         os._exit(0)
-
-
-def _start(spec: Spec) -> tuple[int, Callable[[], int]]:
-    child = subprocess.Popen(command("run", spec.path), stdin=0, stdout=1, stderr=2, start_new_session=True)
-    return child.pid, child.wait
-
-
-def _fork(spec: Spec, channel: Channel, pipe: int | None) -> tuple[int, Callable[[], int]]:
-    ours, theirs = socket.socketpair() if spec.tier == "landlock" else (None, None)
-    if child := os.fork():
-        if ours and theirs:
-            theirs.close()
-            threading.Thread(target=native_calls.serve, args=(ours, Mirror(spec)), daemon=True).start()
-        return child, lambda: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    try:
-        channel.socket.close()
-        if pipe is not None:
-            os.close(pipe)
-        os.setsid()
-        _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        running.run_isolated(spec, theirs)
-    except BaseException:
-        traceback.print_exc()
-    os._exit(1)
 
 
 def _prctl(option: int, value: int) -> None:
@@ -78,20 +70,20 @@ def _end_descendants(child: int) -> None:
         return
     with contextlib.suppress(OSError):
         os.killpg(child, signal.SIGKILL)
-    while children := _children():
-        for pid in children:
+    while left := children():
+        for pid in left:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
-        for pid in children:
+        for pid in left:
             with contextlib.suppress(OSError):
                 os.waitpid(pid, 0)
 
 
-def _children() -> list[int]:
-    children = []
+def children() -> list[int]:
+    found = []
     for name in os.listdir("/proc") if sys.platform == "linux" else []:
         if name.isdigit():
             with contextlib.suppress(OSError), open(f"/proc/{name}/stat", "rb") as stat:
                 if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                    children.append(int(name))
-    return children
+                    found.append(int(name))
+    return found

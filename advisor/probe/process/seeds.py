@@ -17,6 +17,11 @@ def seed_fork(rank: int) -> None:
     random.setstate(random.Random(_seeded["base"]).getstate())
 
 
+def carry_on() -> None:
+    """A late fork takes its parent's place."""
+    _seeded["pid"] = os.getpid()
+
+
 def seed_everything(spec: Spec, rank: int) -> None:
     _seeded.update(pid=os.getpid(), base=1000 * rank)
     entropy: dict[int, random.Random] = {}

@@ -7,8 +7,9 @@ import os
 import shutil
 import subprocess
 import sys
+import traceback
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from ..hooks import machine
 from ..spec import Spec
@@ -27,7 +28,7 @@ def main(role: str, path: str) -> None:
     if role == "serve":
         serve(scratch=path)
     elif role == "keep":
-        keeper.keep(Spec.load(path))
+        _keep_and_run(Spec.load(path))
     elif role == "run":
         running.run_isolated(Spec.load(path))
     else:
@@ -44,7 +45,7 @@ def serve(scratch: str) -> None:
         elif not FORKS:
             keepers.append(subprocess.Popen(command("keep", request.spec_path), stdin=subprocess.DEVNULL))
         elif os.fork() == 0:
-            keeper.keep(Spec.load(request.spec_path))
+            _keep_and_run(Spec.load(request.spec_path))
     for started in keepers:
         started.wait()
     with contextlib.suppress(ChildProcessError):
@@ -54,13 +55,21 @@ def serve(scratch: str) -> None:
     os._exit(0)
 
 
+def _keep_and_run(spec: Spec) -> NoReturn:
+    try:
+        running.run_isolated(spec, keeper.keep(spec))
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
 def preload(names: Sequence[str]) -> None:
     before = dict(os.environ)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check starts CUDA, which no fork survives
     for name in names:
         with contextlib.suppress(Exception):  # the script then imports it itself, and sees the error
             importlib.import_module(name)
-    machine.note_libraries()
+    machine.note_before_forking()
     for name in os.environ.keys() - before.keys():
         if name in ("PYTORCH_NVML_BASED_CUDA_CHECK", "TORCHINDUCTOR_CACHE_DIR"):
             del os.environ[name]

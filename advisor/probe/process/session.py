@@ -34,22 +34,27 @@ class Session:
     def __init__(self, spec: Spec, rank: int | None) -> None:
         """Without a rank, this is the process of a script that starts its ranks itself."""
         self.spec = spec
-        self.started = self._last_beat = perf_counter()
-        self.pid = os.getpid()
         self._finishing = threading.RLock()
         self.entry = spec.target
         self.our_place: str | None = None
         self.rank, self.is_parent = rank or 0, rank is None
         self.inherited: dict[str, Any] = {}
         """What the process that started this rank had recorded by then."""
-        self.channel = Channel(spec, "parent" if rank is None else "script", self.rank)
         self.sites = Sites(spec)
-        self.loops = Loops()
-        if awaited := spec.orders.lead_in:
-            self.loops.wait_for(awaited, self.beat)
+        self.begin()
         self.preview = PretendGpu.of_this_process(self.sites) if spec.preview else None
-        self.compiler = Compiler(self.sites, only=spec.orders.followed_loops)
         when_imported("torch", machine.keep_peak_across_resets)
+
+    def begin(self, after_seconds: float = 0) -> None:
+        """A late fork begins anew, with its own orders, after the seconds that its set-up took."""
+        orders = self.spec.orders
+        self.started = self._last_beat = perf_counter() - after_seconds
+        self.pid = os.getpid()
+        self.channel = Channel(self.spec, "parent" if self.is_parent else "script", self.rank)
+        self.loops = Loops(orders.followed_loops)
+        if awaited := orders.lead_in:
+            self.loops.wait_for(awaited, self.beat)
+        self.compiler = Compiler(self.sites, only=None if orders.traces_setup else orders.followed_loops)
 
     def new_observer(self) -> Observer:
         mode = importlib.import_module(f"..modes.{self.spec.mode}", __package__)

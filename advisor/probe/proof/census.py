@@ -1,5 +1,6 @@
 """Every live module, optimizer and scheduler, in the order in which they were made, however they are held."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Iterator
@@ -50,6 +51,11 @@ class Census:
     def plateaus(self) -> list[Any]:
         """The schedulers that follow a metric."""
         return [each for each in self._schedulers.values() if hasattr(each, "num_bad_epochs")]
+
+
+@functools.cache
+def census_of_this_process() -> Census:
+    return Census()
 
 
 def _count(kind: Any, instances: "weakref.WeakValueDictionary[int, Any]") -> None:

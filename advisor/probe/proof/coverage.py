@@ -66,7 +66,7 @@ class LineCoverage(LineTracer):
 
     def _call(self, frame: FrameType, event: str, argument: Any) -> Any:
         tracer = LineTracer._call(self, frame, event, argument)
-        if tracer or self._library_calls:
+        if tracer or self._library_calls or id(frame.f_code) in self.sites.outdated:
             return tracer
         return self._event if self.sites.files.get(frame.f_code.co_filename) and self._awaits(frame) else None
 

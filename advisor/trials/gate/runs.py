@@ -108,10 +108,10 @@ class GateRuns:
     def seconds_left(self) -> float:
         return self.launcher.deadline - time.monotonic() if self.launcher.deadline else WITHOUT_A_DEADLINE_SECONDS
 
-    @property
-    def usual_seconds(self) -> float | None:
+    def usual_seconds(self, forks_late: bool) -> float | None:
         """What a leading run takes."""
-        return next((lead.seconds for lead in reversed(self.leads) if lead.seconds), None)
+        alike = (lead for lead in reversed(self.leads) if lead.job.forks_late == forks_late)
+        return next((lead.seconds for lead in alike if lead.seconds), None)
 
     @property
     def settings(self) -> Settings | None:

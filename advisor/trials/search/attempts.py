@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from advisor.engine.definition import Fix
@@ -26,6 +26,8 @@ class Attempt:
     reason: str = "The check ended before it was tried."
     opt_in_because: str | None = None
     won_on_speed: bool = False
+    is_unconfirmed: bool = False
+    """It was kept, and time ran out before new runs could settle its gain."""
     measurement: Measurement | None = None
     gate: GateResult | None = None
     seconds: float = 0
@@ -70,6 +72,10 @@ class Attempt:
 class Budget:
     seconds: float
     started: float = field(default_factory=time.monotonic)
+    for_small_gains: float = math.inf
+    """After these seconds, only fixes that are worth their proof are tried."""
+    on_progress: Callable[[], None] = lambda: None
+    """Called when a candidate's fate may have changed."""
     _shortfall: float = 0
 
     @property
@@ -83,6 +89,10 @@ class Budget:
     @property
     def left(self) -> float:
         return self.end - time.monotonic()
+
+    @property
+    def is_choosy(self) -> bool:
+        return time.monotonic() - self.started > self.for_small_gains
 
     def turn_away(self, attempt: Attempt, needed: float) -> None:
         self._shortfall += needed
@@ -108,3 +118,4 @@ class Budget:
             self.turn_away(attempt, 3 * (time.monotonic() - started))
         finally:
             attempt.seconds += time.monotonic() - started
+            self.on_progress()

@@ -1,6 +1,7 @@
 """Sets up comparisons and gate checks between sets of fixes, and knows what they cost."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -10,6 +11,7 @@ from advisor.engine.definition import Fix
 from advisor.features.shortening import carrying_loops
 from advisor.launch import host
 from advisor.launch.launcher import Launcher
+from advisor.launch.run import RunFailed
 from advisor.model.base import Edit
 from advisor.model.job import Job
 from advisor.model.recording import Loader, Survey
@@ -17,11 +19,15 @@ from advisor.model.report import GateResult
 from advisor.model.scouting import Plan, Scouting
 from advisor.patching.changed_lines import changed_lines
 from advisor.trials.gate import Claim, Gate, Pace, runs_that_fit
+from advisor.trials.timing import statistics
 from advisor.trials.timing.pairs import Side, SideFailed, TimedPairs
 from advisor.trials.timing.schedule import schedule_for
 
 SHORTEST_PATIENCE_SECONDS = 15
 LONG_EPOCH_SECONDS = 10
+SLOW_START_SECONDS = 10
+LEEWAY_SECONDS, LEEWAY_ON_A_GPU_SECONDS = 2, 15
+"""Before a candidate counts as a clear loser. A GPU picks its kernels in the first steps."""
 LONGEST_LOADING_SECONDS = 4
 GATE_SECONDS, EVERY_STEP_SECONDS = 10, 2.5
 """What a gate run may take to visit every epoch, and to run every step. It takes longer only to reach a condition."""
@@ -37,7 +43,9 @@ class Bench:
     gate: Gate = field(init=False)
     _kept_workers: int = 0
     _first_starts: list[tuple[Job, float]] = field(default_factory=list)
-    _overrun: list[float] = field(default_factory=list)
+    _overrun: defaultdict[bool, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """Of pairs of late forks, and of other pairs."""
+    _shares_setup: list[tuple[Job, bool]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         plan = self.probed.plan
@@ -56,8 +64,29 @@ class Bench:
 
     @property
     def start_seconds(self) -> float:
-        """What one run takes to reach its first step."""
-        return self.probed.survey.setup_seconds
+        """What a fresh run takes to reach its first step. The scout had imports to make, and the survey was traced."""
+        return min(self.probed.survey.setup_seconds, self.probed.scouting.setup_seconds)
+
+    @property
+    def claim_pairs(self) -> int:
+        is_slow = self.start_seconds > SLOW_START_SECONDS
+        return statistics.CLAIM_PAIRS_OF_A_SLOW_START if is_slow else statistics.CLAIM_PAIRS
+
+    def _start_of(self, job: Job) -> float:
+        return self.launcher.snapshot.start_seconds if job.forks_late and self.launcher.snapshot else self.start_seconds
+
+    def _jobs(self, *versions: Sequence[Fix]) -> list[Job]:
+        """As late forks if all can be, so that they are started alike."""
+        jobs = [self.job(fixes) for fixes in versions]
+        return [replace(job, forks_late=True) for job in jobs] if all(map(self._can_fork_late, jobs)) else jobs
+
+    def _can_fork_late(self, job: Job) -> bool:
+        snapshot = self.launcher.snapshot
+        if not (snapshot and snapshot.run.is_alive):
+            return False
+        if all(job != known for known, _ in self._shares_setup):
+            self._shares_setup.append((job, snapshot.serves(job)))
+        return next(shares for known, shares in self._shares_setup if known == job)
 
     @property
     def on_gpu(self) -> bool:
@@ -88,15 +117,30 @@ class Bench:
         plan = self.probed.plan
         if self._compiles(after):
             plan = plan.model_copy(update={"tunes_each_shape": True})
+        jobs = [self.job(before), self.job(after)] if for_claim else self._jobs(before, after)
         first, second = (
-            schedule_for(plan, self.start_seconds, pace, count, by_steps)
+            schedule_for(plan, self._start_of(jobs[0]), pace, count, by_steps)
             for pace, count in zip(paces, workers, strict=True)
         )
         sides = (
-            Side(self.job(before), first, compiles=self._compiles(before)),
-            Side(self.job(after), second, self._patience(after), self._compiles(after)),
+            Side(jobs[0], first, compiles=self._compiles(before)),
+            Side(
+                jobs[1],
+                second,
+                self._patience(after),
+                self._compiles(after),
+                None if for_claim else self._leeway(after),
+            ),
         )
-        return TimedPairs(self.launcher, *sides, alternate, self._first_starts)
+        has_a_start = for_claim and not before and self.claim_pairs < statistics.CLAIM_PAIRS
+        held = self._jobs([])[0] if has_a_start else None
+        return TimedPairs(self.launcher, *sides, alternate, self._first_starts, self.claim_pairs, held)
+
+    def _leeway(self, fixes: Sequence[Fix]) -> float | None:
+        if self._compiles(fixes) or any(fix.changes_batches for fix in fixes):
+            return None
+        starts = sum(fix.start_seconds + fix.workers for fix in fixes)
+        return (LEEWAY_ON_A_GPU_SECONDS if self.on_gpu else LEEWAY_SECONDS) + 3 * starts
 
     def _compiles(self, fixes: Sequence[Fix]) -> bool:
         return self.probed.plan.compiles or any(fix.compile_seconds for fix in fixes)
@@ -130,18 +174,30 @@ class Bench:
         more_workers = max(1, self._workers(fixes)) / max(1, self._kept_workers or self._workers([]))
         return self.pace * max(1 - self._wait_share, min(1.0, 1 / more_workers)) if fixes else 1.0
 
+    def to_look_at(self, fixes: Sequence[Fix]) -> tuple[Job, float]:
+        """The quickest way to start this version, and the seconds until its first step."""
+        (job,) = self._jobs(fixes)
+        return job, self._start_of(job)
+
     def add_pair(self, comparison: TimedPairs) -> None:
         planned = self._planned(comparison)
         comparison.add_pair()
         before, after = (result.timing.open_ended_iterations / result.timing.units for result in comparison.pairs[-1])
         if not math.isclose(before, after, rel_tol=0.01):
             raise SideFailed(1, "Its loops run for other lengths than before, so the times cannot be compared.")
-        self._overrun.append(comparison.seconds[-1] - planned)
+        self._overrun[comparison.after.job.forks_late].append(comparison.seconds[-1] - planned)
 
     def check(self, before: Sequence[Fix], fix: Fix) -> GateResult:
         after = [*before, fix]
-        self.gate.runs.on_trial = self.job(after), self._patience(after)
-        result = self.gate.check(self.job(before), self.job(after), self._claim(before, fix))
+        old, new = self._jobs(before, after)
+        self.gate.runs.on_trial = new, self._patience(after)
+        self.gate.runs.pace = replace(self.gate.runs.pace, start_seconds=self._start_of(old))
+        try:
+            result = self.gate.check(old, new, self._claim(before, fix))
+        except RunFailed:  # of the script without the fix, which may be the fork's doing
+            if not (old.forks_late and self.launcher.drop_snapshot()):
+                raise
+            return self.check(before, fix)
         fine = [each for each in before if each.effect != "precision"]
         if result.passed and result.effect == "rounding" and len(fine) < len(before) and not fix.compile_seconds:
             # Beside a fix with fewer bits, rounding is coarse enough to hide a fault.
@@ -163,19 +219,24 @@ class Bench:
 
     def already_does(self, kept: Sequence[Fix], fix: Fix) -> bool:
         """Whether the kept fixes have freed the memory that this one is after."""
-        return bool(kept and fix.frees_memory and fix.took_effect and fix.took_effect(self.gate.run(self.job(kept))))
+        if not (kept and fix.frees_memory and fix.took_effect):
+            return False
+        return fix.took_effect(self.gate.run(self._jobs(kept, [*kept, fix])[0]))
 
     def pair_seconds(self, before: Sequence[Fix], after: Sequence[Fix], for_claim: bool = True) -> float:
         """What a pair is expected to take, corrected by what recent pairs took."""
-        overhead = min(self._overrun[-3:]) if self._overrun else self.start_seconds + 2 * self._loading_seconds
+        comparison = self.comparison(before, after, for_claim)
+        overrun = self._overrun[comparison.after.job.forks_late]
+        overhead = min(overrun[-3:]) if overrun else self._start_of(comparison.after.job) + 2 * self._loading_seconds
         starts = sum(fix.start_seconds for fix in after)
-        return self._planned(self.comparison(before, after, for_claim)) + max(overhead, 0.2, starts)
+        return self._planned(comparison) + max(overhead, 0.2, starts)
 
     def gate_seconds(self, before: Sequence[Fix], fix: Fix) -> float:
         plan = self.probed.plan
         steps = max(EVERY_STEP_SECONDS, USUAL_GATE_STEPS * plan.cycle * plan.step_seconds * self.pace)
-        each = self.gate.runs.usual_seconds or self.start_seconds + self._loading_seconds + steps
-        runs = (1 if self.gate.runs.has_led(self.job(before)) else 2) + 2 * (fix.effect == "precision")
+        old = self._jobs(before, [*before, fix])[0]
+        each = self.gate.runs.usual_seconds(old.forks_late) or self._start_of(old) + self._loading_seconds + steps
+        runs = (1 if self.gate.runs.has_led(old) else 2) + 2 * (fix.effect == "precision")
         return fix.start_seconds + each * math.ceil(runs / self.gate.runs.at_once)
 
     def _planned(self, comparison: TimedPairs) -> float:

@@ -17,7 +17,8 @@ def likely(attempts: list[Attempt], bench: Bench, budget: Budget) -> list[Attemp
     chosen: list[Attempt] = []
     for attempt in sorted(attempts, key=lambda each: -each.candidate.expected_gain):
         starts_quickly = attempt.fix.start_seconds < 0.05 * budget.seconds and not attempt.fix.compile_seconds
-        if attempt.candidate.expected_gain >= _least_gain(attempt, bench.on_gpu) and starts_quickly:
+        may_lose = attempt.candidate.is_bound and not bench.on_gpu
+        if attempt.candidate.expected_gain >= _least_gain(attempt, bench.on_gpu) and starts_quickly and not may_lose:
             with contextlib.suppress(Declined):
                 bench.job([each.fix for each in (*chosen, attempt)])
                 chosen += [attempt] * (not attempt.clash_with(chosen))

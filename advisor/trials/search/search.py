@@ -14,7 +14,7 @@ from advisor.model.scouting import Plan
 from advisor.trials.search import costs, race
 from advisor.trials.search.attempts import Attempt, Budget
 from advisor.trials.search.bench import Bench, edits_of
-from advisor.trials.search.selection import CONFIRMATION_PAIRS, Selection
+from advisor.trials.search.selection import Selection
 from advisor.trials.timing.pairs import SideFailed, TimedPairs
 
 BRIEF_SECONDS = 4
@@ -44,7 +44,7 @@ class Search:
                     self._try_repair(attempt)
             return
         weighty = sum(bool(a.opt_in_because) and a.candidate.expected_gain > 0.25 for a in triable)
-        needed = weighty * (CONFIRMATION_PAIRS + 1) * self.bench.pair_seconds([], [])
+        needed = weighty * (self.bench.claim_pairs + 1) * self.bench.pair_seconds([], [])
         self.selection.reserved = min(0.4 * self.budget.seconds, needed)
         self.selection.try_in_turn([attempt for attempt in triable if not attempt.opt_in_because])
         self._confirm()
@@ -55,7 +55,7 @@ class Search:
     @property
     def has_time_to_look_again(self) -> bool:
         """Whether there is a patch, and a few of its steps can be afforded after the trials."""
-        seconds = self.bench.start_seconds + 5 * self.bench.probed.plan.step_seconds
+        seconds = self.bench.to_look_at(self.selection.kept)[1] + 5 * self.bench.probed.plan.step_seconds
         return bool(self.selection.chosen) and seconds < max(BRIEF_SECONDS, self.budget.left)
 
     def results(self, patched: Plan | None = None) -> tuple[list[Trial], Recommendation | None, list[OptionalFix]]:
@@ -80,7 +80,7 @@ class Search:
         """If the gain does not hold up, the fixes that free memory get a confirmation of their own."""
         chosen = self.selection.chosen
         freeing = [attempt for attempt in chosen if attempt.fix.frees_memory]
-        second_round = (CONFIRMATION_PAIRS - 1) * self.bench.pair_seconds([], self.selection.kept)
+        second_round = max(2, self.bench.claim_pairs - 1) * self.bench.pair_seconds([], self.selection.kept)
         has_fallback = (
             0 < len(freeing) < len(chosen) and 2.5 * second_round < self.budget.left - self.selection.reserved
         )
@@ -101,7 +101,9 @@ class Search:
         self.progress("Confirming the patch on new runs")
         self.confirmation = self.bench.comparison([], self.selection.kept)
         if not any(attempt.won_on_speed for attempt in self.selection.chosen):
-            until = min(until, time.monotonic() + CONFIRMATION_PAIRS * self.bench.pair_seconds([], self.selection.kept))
+            until = min(
+                until, time.monotonic() + self.bench.claim_pairs * self.bench.pair_seconds([], self.selection.kept)
+            )
         try:
             self.confirmation.run_until_settled(until, only_a_gain=True)
         except SideFailed as failure:

@@ -13,12 +13,10 @@ from advisor.launch.run import OutOfTime, RunFailed
 from advisor.model.report import Measurement
 from advisor.patching.source import Declined
 from advisor.trials.gate import WHOLE_JOB
-from advisor.trials.search import bundles, costs, race
+from advisor.trials.search import bundles, costs, race, sizing
 from advisor.trials.search.attempts import Attempt, Budget
 from advisor.trials.search.bench import Bench
 from advisor.trials.timing.pairs import SideFailed, TimedPairs
-
-CONFIRMATION_PAIRS = 4
 
 
 @dataclass
@@ -84,7 +82,8 @@ class Selection:
         """What is left once the confirmation and the opt-in fixes are paid for."""
         pair = self.bench.pair_seconds([], [*self.kept, *extra])
         unraced = any(not attempt.measurement for attempt in self.chosen)
-        pairs = CONFIRMATION_PAIRS + 2 * unraced - (CONFIRMATION_PAIRS * pair > 0.5 * self.budget.seconds)
+        fewest = self.bench.claim_pairs
+        pairs = max(2, fewest + fewest // 2 * unraced - (fewest * pair > 0.5 * self.budget.seconds))
         return self.budget.left - pairs * pair - self.reserved
 
     @contextlib.contextmanager
@@ -92,7 +91,7 @@ class Selection:
         """A trial that takes far longer than planned is given up, or the fixes kept so far would go unconfirmed."""
         if self.chosen:
             pair = self.bench.pair_seconds([], [*self.kept, attempt.fix])
-            self.bench.launcher.deadline = self.budget.deadline - (CONFIRMATION_PAIRS - 1) * pair
+            self.bench.launcher.deadline = self.budget.deadline - max(2, self.bench.claim_pairs - 1) * pair
         try:
             yield
         finally:
@@ -103,6 +102,9 @@ class Selection:
         pair = self.bench.pair_seconds(kept, [*kept, attempt.fix], for_claim=False)
         gate = self.bench.gate_seconds(kept, attempt.fix)
         once = gate + attempt.fix.compile_seconds
+        if self.budget.is_choosy and not sizing.is_worth_trying(self.bench, attempt):
+            attempt.ends("out of budget", "It is expected to save the job less time than its proof would take.")
+            return
         if spare < pair + once and (kept or self.budget.left < 3 * pair + once):
             self.budget.turn_away(attempt, 2 * pair + once + max(0, -spare) * (not kept))
             return
@@ -179,10 +181,11 @@ class Selection:
         """Nothing is chosen by timing here, so the confirmation is the only timing needed."""
         for group in bundles.gated_together(attempts):
             fix = bundles.as_one_fix([attempt.fix for attempt in group])
-            confirming = (CONFIRMATION_PAIRS - 1) * self.bench.pair_seconds([], [*self.kept, fix])
+            confirming = max(2, self.bench.claim_pairs - 1) * self.bench.pair_seconds([], [*self.kept, fix])
             if self.chosen and 2 * self.bench.gate_seconds(self.kept, fix) + confirming > self.budget.left:
                 return  # with its controls it could leave no time to confirm what has passed
             result = self.bench.check(self.kept, fix)
             for attempt in group if result.passed else []:
                 attempt.gate, attempt.won_on_speed = result, not attempt.fix.frees_memory
                 self._keep(attempt, "The budget was short, so it was measured only together with the other fixes.")
+            self.budget.on_progress()

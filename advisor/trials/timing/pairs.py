@@ -16,6 +16,7 @@ from advisor.trials.timing import statistics
 from advisor.trials.timing.schedule import Schedule
 
 MOST_PAIRS = 24
+CLEARLY_SLOWER = 3
 CROWDED = re.compile("out of memory|busy or unavailable|_ALLOC_FAILED|_NOT_INITIALIZED|CUDNN_STATUS_INTERNAL_ERROR")
 """How a run fails when another has taken the GPU or the memory that it needs."""
 
@@ -35,6 +36,8 @@ class Side:
     patience: float | None = None
     """Seconds without a step after which it counts as hung, if less than the user's timeout."""
     compiles: bool = False
+    leeway: float | None = None
+    """In a race: the seconds that it may take beyond several times the other side's turn, before it has lost."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,9 @@ class TimedPairs:
     """Both alive and taking turns by slices. Otherwise one runs after the other."""
     first_starts: list[tuple[Job, float]] = field(default_factory=list)
     """For each version that compiles, the seconds to its first steady step in the run that filled torch's cache."""
+    fewest: int = statistics.CLAIM_PAIRS
+    first_before: Job | None = None
+    """For the first pair alone, since forks of one snapshot share their luck: the original, as such a fork."""
     pairs: list[tuple[TimedRun, TimedRun]] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
 
@@ -83,7 +89,7 @@ class TimedPairs:
         for index, side in enumerate((self.before, self.after)):
             if side.compiles and all(job != side.job for job, _ in self.first_starts):
                 with self._start(index, alone=True) as run:
-                    _advance(run, index)
+                    self._advance(run, index, {})
                     self.first_starts.append((side.job, _result(run, index).timing.ready_seconds))
 
     def _one_off_seconds(self) -> float:
@@ -94,7 +100,7 @@ class TimedPairs:
     def run_until_settled(self, until: float, only_a_gain: bool = False) -> None:
         """Take pairs for a claim, while another one fits before `until`."""
         with contextlib.suppress(OutOfTime):
-            while len(self.pairs) < MOST_PAIRS and not statistics.is_settled(self.logs):
+            while len(self.pairs) < MOST_PAIRS and not statistics.is_settled(self.logs, self.fewest):
                 if only_a_gain and statistics.is_hopeless(self.logs):
                     return
                 if len(self.pairs) >= 2 and time.monotonic() + fmean(self.seconds) > until:
@@ -120,24 +126,26 @@ class TimedPairs:
 
     def _start(self, index: int, alone: bool) -> Run:
         side = (self.before, self.after)[index]
-        run = self.launcher.start(side.job, replace(side.schedule.orders, alternates=not alone))
+        job = self.first_before if self.first_before and not (index or self.pairs) else side.job
+        run = self.launcher.start(job, replace(side.schedule.orders, alternates=not alone))
         run.timeout = min(run.timeout, side.patience or run.timeout)
         return run
 
     def _in_turn(self, order: list[int]) -> dict[int, TimedRun]:
-        results = {}
+        results, turns = {}, dict[int, float]()
         for index in order:
             with self._start(index, alone=True) as run:
-                _advance(run, index)
+                self._advance(run, index, turns)
                 results[index] = _result(run, index)
         return results
 
     def _alternating(self, order: list[int]) -> dict[int, TimedRun]:
         with contextlib.ExitStack() as stack:
             waiting, results = dict[int, Run](), dict[int, TimedRun]()
+            turns: dict[int, float] = {}
 
             def take_turn(index: int, run: Run) -> None:
-                if _advance(run, index):
+                if self._advance(run, index, turns):
                     run.pause()
                     waiting[index] = run
                 else:
@@ -148,17 +156,27 @@ class TimedPairs:
             for index, run in [(index, stack.enter_context(self._start(index, alone=False))) for index in order]:
                 take_turn(index, run)
             while waiting:
+                turns.clear()
                 for index in (index for index in order if index in waiting):
                     waiting[index].resume()
                     take_turn(index, waiting[index])
             return results
 
-
-def _advance(run: Run, side: int) -> bool:
-    try:
-        return run.wait() == "paused"
-    except RunFailed as error:
-        raise SideFailed(side, str(error).splitlines()[0], str(error)) from error
+    def _advance(self, run: Run, index: int, turns: dict[int, float]) -> bool:
+        """True if it has paused. `turns` has what each side took for this part of the run."""
+        started, leeway, others = time.monotonic(), (self.before, self.after)[index].leeway, turns.get(1 - index)
+        limit = math.inf if leeway is None or others is None else CLEARLY_SLOWER * others + leeway
+        run.begin_waiting()
+        try:
+            while not (state := run.poll()):
+                if time.monotonic() - started > limit:
+                    raise SideFailed(
+                        index, f"It was stopped after {limit:.1f} s of work that took {others:.1f} s without it."
+                    )
+        except RunFailed as error:
+            raise SideFailed(index, str(error).splitlines()[0], str(error)) from error
+        turns[index] = time.monotonic() - started
+        return state == "paused"
 
 
 def _result(run: Run, side: int) -> TimedRun:

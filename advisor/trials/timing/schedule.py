@@ -34,7 +34,7 @@ def schedule_for(
 
     Workers deliver batches in rounds, and a slice covers whole rounds.
     """
-    seconds = min(max(SHORTEST_RUN_SECONDS, start_seconds / 3), LONGEST_RUN_SECONDS)
+    seconds = min(max(SHORTEST_RUN_SECONDS, start_seconds / 3), max(LONGEST_RUN_SECONDS, min(start_seconds / 6, 6)))
     planner = _Planner(plan, pace, workers, seconds)
     by_epochs = bool(plan.regular_epochs and not by_steps)
     unit, loops = (plan.epoch, planner.by_epochs()) if by_epochs else (plan.step, planner.by_steps())

@@ -15,6 +15,7 @@ INTERIM_CONFIDENCE = 0.995
 """Looking after each pair gives chance many tries, so stopping early takes more."""
 SLICE_LEEWAY = math.log(1.08)
 TYPICAL_SPREAD = 0.035
+CLAIM_PAIRS, CLAIM_PAIRS_OF_A_SLOW_START = 4, 2
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,15 @@ def verdict_of(interval: Speedup | None) -> Verdict:
     return "same" if interval.low > 1 / SAME_WITHIN and interval.high < SAME_WITHIN else "inconclusive"
 
 
-def is_settled(logs: Sequence[float]) -> bool:
-    """Whether a claim can stop taking pairs: its verdict is safe, and its interval narrow enough to be of use."""
+def is_settled(logs: Sequence[float], fewest: int = CLAIM_PAIRS) -> bool:
+    """Whether a claim can stop taking pairs: its verdict is safe, and its interval narrow enough to be of use.
+
+    Where starts are dear, any verdict will do at the first look, after the `fewest` pairs.
+    """
+    if len(logs) == fewest < CLAIM_PAIRS:
+        return verdict(logs) != "inconclusive"
     interval = speedup(logs)
-    if len(logs) < 4 or not interval or verdict(logs, INTERIM_CONFIDENCE) == "inconclusive":
+    if len(logs) < CLAIM_PAIRS or not interval or verdict(logs, INTERIM_CONFIDENCE) == "inconclusive":
         return False
     return len(logs) >= 6 or interval.high / interval.low < 1.2
 

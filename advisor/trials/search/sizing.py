@@ -1,0 +1,69 @@
+"""What the trials are expected to take, the order that this suggests, and the budget of a check that was given none."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+from advisor.patching.source import Declined
+from advisor.trials.search.attempts import Attempt, Budget
+from advisor.trials.search.bench import Bench
+
+SMALL_SCRIPT_SECONDS = 120
+USUAL_CHECK_SECONDS, LONGEST_CHECK_SECONDS = 430, 540
+"""From the start of a check. It takes the second only where not one fix could be proved otherwise."""
+MARGIN = 1.5
+RACE_PAIRS = 2
+LEAST_GAIN = 0.02
+WON_OF_A_BOUND = 0.3
+"""A cost that is only a bound is seldom won back in full."""
+
+
+def trial_seconds(bench: Bench, attempt: Attempt) -> float:
+    """For its race and its gate."""
+    fix = attempt.fix
+    with contextlib.suppress(Declined):
+        race = RACE_PAIRS * bench.pair_seconds([], [fix], for_claim=False)
+        return race + bench.gate_seconds([], fix) + fix.compile_seconds
+    return math.inf
+
+
+def likely_gain(attempt: Attempt) -> float:
+    return attempt.candidate.expected_gain * (WON_OF_A_BOUND if attempt.candidate.is_bound else 1)
+
+
+def in_order(bench: Bench, attempts: Sequence[Attempt]) -> list[Attempt]:
+    """By gain for each second of proof, the confirmation included. A fix that steadies the timing comes first."""
+    confirming = _confirming_seconds(bench)
+
+    def rank(attempt: Attempt) -> tuple[bool, float]:
+        return not attempt.fix.steadies_timing, -likely_gain(attempt) / (trial_seconds(bench, attempt) + confirming)
+
+    return sorted(attempts, key=rank)
+
+
+def is_worth_trying(bench: Bench, attempt: Attempt) -> bool:
+    """Whether it may free memory, or save the job more time than its proof takes."""
+    plan, gain = bench.probed.plan, attempt.candidate.expected_gain
+    saved = gain * plan.job_steps * plan.step_seconds if plan.job_steps else math.inf
+    return attempt.fix.frees_memory or (gain >= LEAST_GAIN and saved > trial_seconds(bench, attempt))
+
+
+def planned_seconds(bench: Bench, attempts: Sequence[Attempt]) -> float:
+    """Each opt-in fix is confirmed by itself, and the others together."""
+    claims = any(not each.opt_in_because for each in attempts) + sum(bool(each.opt_in_because) for each in attempts)
+    return sum(trial_seconds(bench, each) for each in attempts) + claims * _confirming_seconds(bench)
+
+
+def sized_budget(bench: Bench, attempts: Sequence[Attempt], spent: float) -> Budget:
+    """`attempts` are in order, and `spent` is what the check has taken so far."""
+    worthwhile = [each for each in attempts if is_worth_trying(bench, each)]
+    first = planned_seconds(bench, worthwhile[:1])
+    seconds = SMALL_SCRIPT_SECONDS
+    if first > SMALL_SCRIPT_SECONDS / 2:
+        most = max(USUAL_CHECK_SECONDS - spent, MARGIN * first)
+        seconds = max(seconds, math.ceil(min(MARGIN * planned_seconds(bench, worthwhile), most)))
+    return Budget(max(0, min(seconds, math.floor(LONGEST_CHECK_SECONDS - spent))), for_small_gains=SMALL_SCRIPT_SECONDS)
+
+
+def _confirming_seconds(bench: Bench) -> float:
+    return bench.claim_pairs * bench.pair_seconds([], [])
