@@ -14,12 +14,13 @@ __all__ = [
     "check",
     "load",
     "profile",
+    "resume",
     "undo",
     "verify",
 ]
 
 if TYPE_CHECKING:
-    from advisor.api import Result, analyze_trace, apply, check, load, profile, undo, verify
+    from advisor.api import Result, analyze_trace, apply, check, load, profile, resume, undo, verify
     from advisor.model.base import AdvisorError
     from advisor.model.profile import ModelProfile
     from advisor.model.report import Verified

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
-from advisor.commands.check import run_check
+from advisor.commands.check import resumed, run_check, run_unfinished
 from advisor.commands.invocation import Invocation
 from advisor.commands.trace import run_trace
 from advisor.commands.verify import VerifyRequest, run_verify
@@ -69,10 +69,19 @@ def check(
     """
     limits = {"budget": budget, "timeout": timeout, "isolation": isolation, "nproc_per_node": nproc_per_node}
     asked = _invocation(out, progress, select=select, ignore=ignore, allow_host=allow_host, **limits)
-    report, folder = run_check(_job(script, arguments, module, asked), asked)
-    if report.interrupted:
-        raise KeyboardInterrupt(f"What was measured so far is in {folder}.")
-    return _result(report, folder)
+    return _unless_interrupted(*run_check(_job(script, arguments, module, asked), asked))
+
+
+def resume(
+    folder: PathLike | None = None,
+    *,
+    budget: float | None = None,
+    timeout: float | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Result:
+    """Go on with a check that was stopped or ran out of budget. Default: the latest under `.advisor/`."""
+    asked = _invocation(None, progress, budget=budget, timeout=timeout)
+    return _unless_interrupted(*run_unfinished(*resumed(Path(folder) if folder else None, asked)))
 
 
 def verify(
@@ -148,6 +157,12 @@ def _invocation(out: PathLike | None, progress: Callable[[str], None], **given: 
 
 def _job(script: PathLike, arguments: Sequence[object], module: bool, asked: Invocation) -> Job:
     return job_for(os.fspath(script), _words(arguments, "arguments"), module, asked.settings.nproc_per_node)
+
+
+def _unless_interrupted(report: Report, folder: Path) -> Result:
+    if report.interrupted:
+        raise KeyboardInterrupt(f"What was measured so far is in {folder}.")
+    return _result(report, folder)
 
 
 def _result(report: Report, folder: Path) -> Result:

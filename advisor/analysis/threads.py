@@ -5,7 +5,10 @@ from advisor.patching import edits
 from advisor.patching.origins import Expression, Rewrite
 from advisor.patching.source import Declined
 
-MACHINE_SPECIFIC = "The numbers suit this machine's {cores} cores. Check again on another machine."
+MACHINE_SPECIFIC = (
+    "The numbers suit this machine's {cores} cores, and the gain depends on how busy other programs keep them. "
+    "Check again on another machine, or under another load."
+)
 
 
 def set_threads(evidence: Evidence, count: int) -> Rewrite:

@@ -28,7 +28,10 @@ def _offers(report: Report) -> str:
     if report.preview and report.trials:
         rules = ", ".join(dict.fromkeys(trial.rule for trial in report.trials))
         return f" A preview proves no fix. `--with RULE` writes an untried one: {rules}."
-    return "".join(f" `--with {fix.rule}` adds an opt-in fix." for fix in report.optional)
+    offers = [f" `--with {fix.rule}` adds an opt-in fix." for fix in report.optional]
+    untimed = [trial.rule for trial in report.trials if trial.is_safe_but_untimed]
+    offers += [f" `--with {rule}` adds a fix that passed the gate, with no confirmed gain." for rule in untimed]
+    return "".join(dict.fromkeys(offers))
 
 
 def _describe(change: patching.Change, report: Report, folder: Path, dry_run: bool) -> None:

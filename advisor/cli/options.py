@@ -8,6 +8,7 @@ from typing import Any
 
 SCRIPT_USAGE = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [the script's own arguments]"
 TAKE_A_SCRIPT = ("check", "verify")
+FIXED_ON_RESUMING = ("out", "select", "ignore", "isolation", "allow_host", "nproc_per_node")
 
 
 def parse(words: list[str]) -> argparse.Namespace:
@@ -27,8 +28,15 @@ def parse(words: list[str]) -> argparse.Namespace:
         option = command._option_string_actions.get(words[end].partition("=")[0])
         if not option:
             command.error(f"there is no option `{words[end]}`")
-        end += 1 if option.nargs == 0 or "=" in words[end] else 2
+        is_bare = option.nargs == 0 or (option.nargs == "?" and "".join(words[end + 1 : end + 2]).startswith("-"))
+        end += 1 if is_bare or "=" in words[end] else 2
     given, script = parser.parse_args(words[:end]), words[end + (words[end : end + 1] == ["--"]) :]
+    if getattr(given, "resume", None) is not None:
+        fixed = [name for name in FIXED_ON_RESUMING if getattr(given, name)] + ["nnodes"] * (given.nnodes > 1)
+        if script or fixed:
+            what = "a script" if script else f"--{fixed[0].replace('_', '-')}"
+            command.error(f"--resume goes on with the script and the options that the check began with, not {what}")
+        return given
     given.is_module = script[:1] == ["-m"]
     if not script[given.is_module :] or script[given.is_module].startswith("-"):
         command.error("expected a script or `-m MODULE`")
@@ -50,6 +58,8 @@ def _commands(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentPar
     )
     _names(check, "--select", "RULE", "Use only these rules.")
     _names(check, "--ignore", "RULE", "Leave these rules out.")
+    resuming = "Go on with a check that was stopped or ran out of budget. Give no script. Default: the latest."
+    check.add_argument("--resume", nargs="?", const="", metavar="DIR", help=resuming)
 
     verify = command(
         "verify",
@@ -90,7 +100,9 @@ def _commands(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentPar
     for each in (check, verify, trace, demo):
         each.add_argument("--out", type=Path, metavar="DIR", help="Write the report here, and nothing in the project.")
     for each in (check, verify, compare, demo):
-        each.add_argument("--budget", type=_number(float, 0), metavar="S", help="Seconds for trials. Default: 120.")
+        default = "120" if each in (verify, compare) else "120, or more for a slow job, up to ten minutes in all"
+        seconds = f"Seconds for trials. Default: {default}."
+        each.add_argument("--budget", type=_number(float, 0), metavar="S", help=seconds)
     for each in (check, trace):
         _names(each, "--fail-on", "RULE", "Exit 3 if one of these rules has a finding. Or: any, none.")
     for each in (verify, compare):

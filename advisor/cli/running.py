@@ -12,7 +12,7 @@ from pathlib import Path
 
 from advisor.cli.fail_on import FAILED, guarded_rules, offences
 from advisor.cli.printing import print_report
-from advisor.commands.check import run_check
+from advisor.commands.check import resumed, run_check, run_unfinished
 from advisor.commands.compare import run_compare
 from advisor.commands.invocation import Invocation
 from advisor.commands.trace import run_trace
@@ -32,6 +32,10 @@ INTERRUPTED = 130
 
 def check(given: Namespace) -> int:
     asked = _invocation(given)
+    if given.resume is not None:
+        unfinished, asked = resumed(Path(given.resume) if given.resume else None, asked)
+        guarded = guarded_rules(asked.settings.fail_on)
+        return _show(*run_unfinished(unfinished, asked), guarded)
     guarded = guarded_rules(asked.settings.fail_on)
     return _show(*_on_nodes(run_check, given, asked), guarded)
 

@@ -11,6 +11,7 @@ from advisor.probe.orders import ForkPoint
 from advisor.probe.snapshot.point import Place, places_in
 
 WORTH_A_SNAPSHOT_SECONDS = 3
+IMPORTS_LAZILY = {"transformers"}
 SPARED_SECONDS, SPARED_SHARE = 0.5, 0.03
 """What is left for each fork to repeat. An earlier point comes before more of the lines that fixes edit."""
 
@@ -28,6 +29,7 @@ def late_fork(scouting: Scouting, root: Path, preloads_imports: bool) -> LateFor
     if not scouting.setup:
         return None
     files, first_work = _Files(root), scouting.setup[-1].stack
+    preloaded = {name.partition(".")[0] for name in scouting.packages if preloads_imports} - IMPORTS_LAZILY
     elapsed = repeated = 0.0
     passed: dict[tuple[ForkPoint, int], tuple[float, float]] = {}
     for stretch in scouting.setup:
@@ -36,7 +38,7 @@ def late_fork(scouting: Scouting, root: Path, preloads_imports: bool) -> LateFor
             passed = {each: seconds for each, seconds in passed.items() if each != found}
             break
         elapsed += stretch.seconds
-        repeated += 0 if preloads_imports and files.is_importing(stretch.stack) else stretch.seconds
+        repeated += 0 if files.only_imports(stretch.stack, preloaded) else stretch.seconds
         if found:
             passed[found] = repeated, elapsed
     most = max((saved for saved, _ in passed.values()), default=0)
@@ -64,8 +66,8 @@ class _Files:
                 return None
         return None
 
-    def is_importing(self, stack: list[Site]) -> bool:
-        return not stack or stack[-1].line in self._imports(stack[-1].file)
+    def only_imports(self, stack: list[Site], packages: set[str]) -> bool:
+        return not stack or self._imports(stack[-1].file).get(stack[-1].line, {""}) <= packages
 
     def _between(self, here: Site, there: Site) -> tuple[ForkPoint, int] | None:
         holding = (each for each in self._places(here.file) if here.line in _lines(each[1].statement))
@@ -84,14 +86,18 @@ class _Files:
             for scope, number, place in places_in(self._tree(file))
         ]
 
-    def _lines_of_imports(self, file: str) -> set[int]:
-        return self._lines_of(file, (ast.Import, ast.ImportFrom))
+    def _lines_of_imports(self, file: str) -> dict[int, set[str]]:
+        imports = (node for node in ast.walk(self._tree(file)) if isinstance(node, ast.Import | ast.ImportFrom))
+        return {line: _packages(node) for node in imports for line in _lines(node)}
 
     def _lines_of_loops(self, file: str) -> set[int]:
-        return self._lines_of(file, (ast.For, ast.While))
+        loops = (node for node in ast.walk(self._tree(file)) if isinstance(node, ast.For | ast.While))
+        return {line for node in loops for line in _lines(node)}
 
-    def _lines_of(self, file: str, kinds: tuple[type[ast.stmt], ...]) -> set[int]:
-        return {line for node in ast.walk(self._tree(file)) if isinstance(node, kinds) for line in _lines(node)}
+
+def _packages(node: ast.Import | ast.ImportFrom) -> set[str]:
+    names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
+    return {name.partition(".")[0] for name in names}
 
 
 def _lines(node: ast.stmt) -> range:

@@ -49,6 +49,12 @@ def _secrets(command: list[str]) -> list[str]:
     return [value for value in values if len(value) >= 8]
 
 
+def holds_a_secret(text: str, command: list[str]) -> bool:
+    """A name such as `hf_dataset_loader` looks like a token, but has no capital letter."""
+    has_token = any(found != found.lower() or ":" in found for found in SECRET_VALUE.findall(text))
+    return has_token or masked(command) != command or any(secret in text for secret in _secrets(command))
+
+
 def _names_a_secret(variable: str) -> bool:
     return variable not in ("PWD", "OLDPWD") and bool(re.search(rf"{SECRET_NAME}$", variable, re.I))
 

@@ -11,22 +11,19 @@ from advisor.features.structure import plan_from
 from advisor.gather import crashes, previewing
 from advisor.gather.crashes import ScriptCrashed
 from advisor.gather.holding import holding_setup
-from advisor.launch.downloads import keep_downloads
+from advisor.launch.downloads import keep_caches, keep_downloads
 from advisor.launch.launcher import FRAMEWORKS, PRELOADABLE, Launcher
-from advisor.launch.run import NeedsRanks, RunFailed, TierUnavailable, TrainsInChildren
+from advisor.launch.run import NeedsRanks, Run, RunFailed, TierUnavailable, TrainsInChildren
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job
 from advisor.model.profile import ModuleTime
 from advisor.model.recording import Profiling, Survey
-from advisor.model.report import Trial
 from advisor.model.scouting import Outcome, Plan, Scouting
 from advisor.model.trace import TraceProfile
 from advisor.probe.orders import ScoutOrders
 
 SCOUT_SECONDS, BRIEF_SCOUT_SECONDS = 9, 1.5
-SLOW_SETUP_SECONDS = 15
-RUNS_FOR_A_FIX = 12
-"""A pair for the race, one for the gate, and four for the confirmation."""
+SLOW_SETUP_SECONDS, WORTH_A_CACHE_SECONDS = 15, 6
 MOST_ATTEMPTS = 5
 GRAPH_ERRORS = ("backward through the graph a second time", "modified by an inplace operation")
 NO_STEP = (
@@ -45,6 +42,8 @@ class Prober:
     uncut_loops: set[str] = field(default_factory=set)
     """Loops that the script cannot do without any iteration of."""
     error_without_preview: str | None = None
+    shares_caches: bool = False
+    """Whether later runs find the caches that a slow set-up wrote. Another version may fill them otherwise."""
 
     def __post_init__(self) -> None:
         self._held_before = self.launcher.traffic.held_back
@@ -124,6 +123,8 @@ class Prober:
                     for f in survey.faults
                 ]
                 return survey, plan
+            if self.launcher.drop_caches():
+                continue
             if not (self._opened_up(survey) or self._spared_a_loop(survey) or self._stopped_forking()):
                 break
         raise self.crash(survey)
@@ -177,9 +178,7 @@ class Prober:
                     if scouting.error and scouting.error.startswith("The script called exit"):
                         said = "\n".join(run.output("stderr").splitlines()[-12:])
                         scouting = scouting.model_copy(update={"error": f"{said}\n{scouting.error}"})
-                    if scouting.downloads_read:
-                        run.end()
-                        keep_downloads(run.folder, scouting, self.launcher.downloads)
+                    self._keep_files(run, scouting)
                     return scouting
             except TierUnavailable as error:
                 self.launcher.fall_back(error)
@@ -190,6 +189,15 @@ class Prober:
                     raise
                 self.progress(f"Running it again, as the {found.count} ranks that Lightning would start")
                 self.job = replace(self.job, ranks=found.count)
+
+    def _keep_files(self, run: Run, scouting: Scouting) -> None:
+        launcher, is_slow = self.launcher, scouting.setup_seconds > WORTH_A_CACHE_SECONDS
+        if scouting.downloads_read:
+            run.end()
+            keep_downloads(run.folder, scouting, launcher.downloads)
+        if self.shares_caches and is_slow and not (scouting.error or launcher.caches.exists()):
+            run.end()
+            keep_caches(run.folder, scouting, self.job.root, launcher.downloads, launcher.caches)
 
     def _follow_children(self, found: TrainsInChildren) -> None:
         if found.world_size not in (None, found.count):
@@ -252,22 +260,6 @@ class Prober:
     def crash(self, run: Outcome) -> AdvisorError:
         was_held = self.launcher.traffic.held_back != self._held_before
         return crashes.explain(run, self.launcher, self.job, self.error_without_preview or "", was_held)
-
-
-def setup_note(scouting: Scouting, survey: Survey, trials: list[Trial], budget: float) -> list[str]:
-    """Says where the time went, if much of it went before the first step."""
-    seconds = survey.setup_seconds
-    needed = max((trial.budget_needed or 0 for trial in trials), default=0)
-    if seconds < SLOW_SETUP_SECONDS and not (needed and seconds > max(2, budget / RUNS_FOR_A_FIX / 2)):
-        return []
-    note = (
-        f"Each run takes {seconds:.0f} s to reach its first step ({scouting.setup_seconds:.0f} s the first time), "
-        f"and proving one fix takes about {RUNS_FOR_A_FIX} runs. That set-up counts against the budget of "
-        f"{budget:g} s, and is no part of any speed-up."
-    )
-    if needed:
-        note += f" Check again with `--budget {needed:.0f}`, or with arguments that shorten the set-up."
-    return [note]
 
 
 def is_graph_error(traceback: str) -> bool:

@@ -21,6 +21,7 @@ MEMORY_FILES = (
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 """A limit, the use, and the part of it that is cached files, in the two versions of cgroups."""
+LOAD_SECONDS = 0.15
 SYSTEM_AUTOMOUNTS = ("/proc/", "/sys/", "/boot", "/efi")
 
 
@@ -41,6 +42,14 @@ def usable_cores() -> int:
                 quota, period = map(int, " ".join((group / name).read_text() for name in names).split())
                 cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return cores
+
+
+def busy_cores() -> float:
+    """How many of the usable cores other programs take just now. Ask while no run is going."""
+    loads = psutil.cpu_percent(LOAD_SECONDS, percpu=True)
+    ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
+    idle = sum(1 - load / 100 for core, load in enumerate(loads) if core in ours)
+    return max(0.0, usable_cores() - idle) if idle or len(loads) > max(ours) else 0.0
 
 
 def tiers() -> list[Tier]:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -24,7 +25,7 @@ from advisor.launch.traffic import Traffic, way_through
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job, Tier
 from advisor.probe.isolation import landlock
-from advisor.probe.orders import Orders
+from advisor.probe.orders import GateOrders, Orders
 from advisor.probe.process.server import ServerRequest
 from advisor.probe.process.starting import FORKS, SLEEPING_THREADS, command
 from advisor.probe.spec import Spec
@@ -74,6 +75,8 @@ class Launcher:
         too_long = os.name == "posix" and len(tempfile.gettempdir()) > LONGEST_SCRATCH_PATH
         self.scratch = Path(tempfile.mkdtemp(prefix="adv", dir="/tmp" if too_long else None)).resolve()
         self.downloads = self.scratch / "downloads"
+        self.caches = self.scratch / "caches"
+        """Where it exists, runs get it in place of `downloads`. Not the gate's: a cache may hide what a patch does."""
         self.compiled, self.tapes = self.scratch / "compiled", self.scratch / "tapes"
         self.compiled.mkdir()
         self.tapes.mkdir()
@@ -107,6 +110,12 @@ class Launcher:
         if snapshot:
             snapshot.run.end()
         return bool(snapshot)
+
+    def drop_caches(self) -> bool:
+        """True if there were any."""
+        had_some = self.caches.exists()
+        shutil.rmtree(self.caches, ignore_errors=True)
+        return had_some
 
     def _run_processes(self) -> list[psutil.Process]:
         servers = (psutil.Process(server.pid) for server in (self._warm, self._cold) if server)
@@ -189,6 +198,7 @@ class Launcher:
             files[str((job.root / name).resolve())] = None if content is None else str(seen_as / f"patched{number}")
         run = self._new_run(folder, 0 if job.rank_function else job.ranks)
         run.progress = self.progress
+        has_caches = self.caches.exists() and not isinstance(orders, GateOrders)
         spec = Spec(
             orders=orders,
             target=job.target,
@@ -202,7 +212,7 @@ class Launcher:
             relay=self._relay.url,
             proxy_variables=self._relay.variables,
             tier=self.tiers[0],
-            downloads=str(self.downloads),
+            downloads=str(self.caches if has_caches else self.downloads),
             compiled=str(self.compiled),
             tapes=str(self.tapes),
             writable=self.writable,

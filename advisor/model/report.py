@@ -165,6 +165,11 @@ class Trial(Record):
     budget_needed: float | None = None
     """For `out of budget`: the `--budget` at which it would have been tried."""
 
+    @property
+    def is_safe_but_untimed(self) -> bool:
+        """It passed the gate, and no gain was confirmed for it."""
+        return self.state in ("inconclusive", "out of budget") and bool(self.gate and self.gate.passed)
+
 
 class Cost(Record):
     share: float | None = None
@@ -287,6 +292,8 @@ class Report(Record):
     crash: str | None = None
     """The traceback of an original that crashes for a reason which a finding explains."""
     interrupted: bool = False
+    can_resume: bool = False
+    """Fixes are still to be tried or confirmed, and `advisor check --resume` goes on with them."""
     preview: bool = False
     """The script asks for a GPU and ran on the CPU, so no fix was tried."""
     notes: list[str] = []

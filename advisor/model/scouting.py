@@ -105,6 +105,7 @@ class Scouting(Outcome):
     changed_environment: bool
     """Whether the script sets variables before it imports torch."""
     packages: list[str]
+    sources: list[str] = []
     downloads_read: list[str]
     first_work_time: float | None
     setup: list[Stretch] = []

@@ -83,7 +83,7 @@ def _was_tried(trial: Trial) -> bool:
 def _chosen(report: Report, add: Sequence[str], drop: Sequence[str]) -> list[Trial]:
     kept = [trial for trial in report.trials if trial.state == "kept"] if report.recommended else []
     offered = [report.trials[fix.trial] for fix in report.optional]
-    offered += [trial for trial in report.trials if trial.state == "not measured"]
+    offered += [trial for trial in report.trials if trial.state == "not measured" or trial.is_safe_but_untimed]
     known = {outcome.rule for outcome in report.rules}
     available = sorted({trial.rule for trial in (*kept, *offered)})
     for rule in (*add, *drop):

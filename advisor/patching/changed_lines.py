@@ -57,9 +57,8 @@ def changed_lines(root: Path, before: Files, after: Files) -> ChangedLines:
         if not is_python(file) and max(len(old), len(new)) > LARGEST_CONFIG_BYTES:
             continue
         old_lines, new_lines = (_script(file, content).splitlines() for content in (old, new))
-        same = difflib.SequenceMatcher(None, old_lines, new_lines, autojunk=False).get_matching_blocks()
-        kept = {block.a + offset + 1 for block in same for offset in range(block.size)}
-        taken_over = {block.b + offset + 1 for block in same for offset in range(block.size)}
+        kept = unchanged_lines(file, old, new)
+        taken_over = set(kept.values())
         was, now = (code_lines(file, content) if is_python(file) else {} for content in (old, new))
         changed.removed.extend(
             ChangedLine(file, number, text, number in was and was[number] in {0, *kept} and bool(new))
@@ -72,6 +71,13 @@ def changed_lines(root: Path, before: Files, after: Files) -> ChangedLines:
             if number not in taken_over
         )
     return changed
+
+
+def unchanged_lines(file: str, old: bytes, new: bytes) -> dict[int, int]:
+    """From their old numbers to their new ones."""
+    old_lines, new_lines = (_script(file, content).splitlines() for content in (old, new))
+    same = difflib.SequenceMatcher(None, old_lines, new_lines, autojunk=False).get_matching_blocks()
+    return {block.a + offset + 1: block.b + offset + 1 for block in same for offset in range(block.size)}
 
 
 def code_lines(file: str, content: bytes) -> dict[int, int]:

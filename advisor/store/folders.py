@@ -17,6 +17,9 @@ from advisor.patching.whereabouts import project_root
 HOME = ".advisor"
 TIME_IN_A_NAME = "%Y%m%d-%H%M%S"
 TRACE_FILE = "trace.json"
+UNFINISHED = "unfinished"
+CHECK_FILE, SEARCH_FILE, HALF_WRITTEN = "check.json", "trials.json", "new"
+STAGE_FILES = {CHECK_FILE, SEARCH_FILE, HALF_WRITTEN, TRACE_FILE}
 OUR_FILES = {"report.html", "report.json", "report.md", "fixes.patch", TRACE_FILE}
 
 
@@ -28,6 +31,8 @@ def refuse_unusable(out: Path | None) -> None:
         raise AdvisorError(f"Cannot write the report: {existing} is not a writable folder. Choose another with --out.")
     if out and _still_patched(out):
         raise AdvisorError(f"{out} holds the way to undo an applied patch. Choose another folder with --out.")
+    if out and (out / UNFINISHED).exists() and not {each.name for each in (out / UNFINISHED).glob("*")} <= STAGE_FILES:
+        raise AdvisorError(f"{out / UNFINISHED} is not part of a report and would be overwritten.")
     if out and (taken := sorted(name for name in OUR_FILES if (out / name).exists())):
         try:
             load(out)
@@ -66,6 +71,12 @@ def latest() -> Path:
     if not (checks := _checks()):
         raise AdvisorError(f"There is no report under {HOME}/. Run `advisor check` first, or name the report's folder.")
     return checks[0]
+
+
+def latest_unfinished() -> Path:
+    if not (begun := list(Path(HOME).glob(f"*/{UNFINISHED}"))):
+        raise AdvisorError(f"There is no unfinished check under {HOME}/. If it had `--out DIR`, give that folder.")
+    return max(begun, key=_made).parent
 
 
 def last_applied() -> Path:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from advisor.model.report import Report
-from advisor_reports import formats, proof, verdict, wording
+from advisor_reports import formats, going_on, proof, verdict, wording
 
 # A GitHub comment holds 65,536 characters.
 MAX_ITEMS = 12
@@ -77,6 +77,9 @@ def _opt_ins(report: Report, folder: str) -> Iterator[str]:
     if items:
         yield "### Opt-in fixes"
         yield _list(items)
+    if steps := going_on.steps(report, folder):
+        yield "### How to go on"
+        yield _list([f"{_prose(step.text)} {_code(step.command)}" for step in steps])
 
 
 def _notes(report: Report) -> Iterator[str]:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from advisor.model.report import Report
-from advisor_reports import formats, proof, verdict, wording
+from advisor_reports import formats, going_on, proof, verdict, wording
 
 MAX_FINDINGS = 6
 MAX_NOTES = 5
@@ -63,6 +63,12 @@ def _opt_ins(report: Report, folder: str) -> Iterator[Text]:
         yield Text("  ") + _command(verdict.apply_command(folder, fix.rule))
 
 
+def _going_on(report: Report, folder: str) -> Iterator[Text]:
+    for step in going_on.steps(report, folder):
+        yield _text(step.text)
+        yield Text("  ") + _command(step.command)
+
+
 def _notes(report: Report) -> Iterator[Text]:
     notes = wording.caveats(report) + wording.notes(report)
     for line in wording.gaps(report) + notes[:MAX_NOTES]:
@@ -72,6 +78,7 @@ def _notes(report: Report) -> Iterator[Text]:
 
 
 def _next(report: Report, folder: str) -> Iterator[Text]:
+    yield from _going_on(report, folder)
     yield Text("Report:   ") + _command(f"{folder.rstrip('/')}/report.html", "")
     if patch := report.recommended:
         yield Text("Apply:    ") + _command(verdict.apply_command(folder))

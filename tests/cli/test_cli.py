@@ -1,6 +1,7 @@
 """The commands, as a user runs them."""
 
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -61,7 +62,7 @@ def test_check_apply_and_undo_on_a_file_saved_on_windows(tmp_path):
     ]
     assert report["recommended"]["speedup"]["low"] > 1.02
     assert json.loads((out / "trace.json").read_text())["traceEvents"]
-    assert not any(b"opensesame1" in path.read_bytes() for path in out.iterdir())
+    assert not any(b"opensesame1" in content for content, _ in snapshot(out).values())
     subprocess.run(["git", "apply", "--check", out / "fixes.patch"], cwd=folder, check=True)
 
     assert "default=" in advisor("apply", "--dry-run", cwd=folder).stdout
@@ -78,11 +79,10 @@ def test_check_apply_and_undo_on_a_file_saved_on_windows(tmp_path):
     assert (same["verdict"], same["speedup"]["estimate"]) == ("inconclusive", 1)
 
 
-def test_candidates_that_do_not_fit_say_what_budget_they_need(tmp_path):
+def test_a_spent_budget_names_the_command_that_goes_on_until_a_source_changes(tmp_path):
     before = snapshot(write(tmp_path / "project", SLOW_STORAGE))
-    assert (
-        advisor("check", "--budget", 0, "--out", tmp_path / "out", "train.py", cwd=tmp_path / "project").returncode == 0
-    )
+    checked = advisor("check", "--budget", 0, "--out", tmp_path / "out", "train.py", cwd=tmp_path / "project")
+    assert checked.returncode == 0 and shlex.join(["advisor", "check", "--resume", f"{tmp_path}/out"]) in checked.stdout
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert report["trials"] and all(t["state"] == "out of budget" and t["budget_needed"] > 0 for t in report["trials"])
     assert not [outcome for outcome in report["rules"] if outcome["state"] == "error"]
@@ -90,15 +90,57 @@ def test_candidates_that_do_not_fit_say_what_budget_they_need(tmp_path):
     applied = advisor("apply", tmp_path / "out", cwd=tmp_path)
     assert (applied.returncode, applied.stdout) == (0, "Nothing to apply.\n")
 
+    write(tmp_path / "project", SLOW_STORAGE.replace("lr=0.01", "lr=0.1"))
+    saved, refused = snapshot(tmp_path / "out"), advisor("check", "--resume", "out", cwd=tmp_path)
+    assert refused.returncode == 1 and "train.py changed since this check began" in refused.stderr
+    assert snapshot(tmp_path / "out") == saved
 
-def test_ctrl_c_during_the_trials_writes_the_report_so_far(tmp_path):
-    command = [sys.executable, "-m", "advisor", "check", "--out", "out", "train.py"]
-    with subprocess.Popen(command, cwd=write(tmp_path, SLOW_STORAGE), stderr=subprocess.PIPE, text=True) as check:
-        next(line for line in check.stderr if "Trying" in line)
-        check.send_signal(signal.SIGINT)
-        assert check.wait(60) == 130
-    report = json.loads((tmp_path / "out/report.json").read_text())
-    assert report["interrupted"] and report["findings"] and report["recommended"] is None
+
+def test_a_check_with_a_secret_keeps_no_stages_and_names_a_new_check(tmp_path):
+    words = ["--budget", 0, "--out", "out", "train.py", "--api-key", "opensesame1"]
+    checked = advisor("check", *words, cwd=write(tmp_path, SLOW_STORAGE))
+    assert "cannot be resumed" in checked.stdout and "advisor check --budget" in checked.stdout
+    assert not (tmp_path / "out/unfinished").exists()
+
+
+def stopped_at(folder, message, ending, *arguments):
+    """The status of a check that gets a signal when it says `message`, and all that it said."""
+    command = [sys.executable, "-m", "advisor", "check", *arguments]
+    with subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as check:
+        said = ""
+        while message not in said and (line := check.stderr.readline()):
+            said += line
+        check.send_signal(ending)
+        return check.wait(60), said + check.stderr.read()
+
+
+def test_a_check_goes_on_after_ctrl_c_and_after_a_kill_and_repeats_no_stage(tmp_path):
+    write(tmp_path, SLOW_STORAGE)
+    status, said = stopped_at(tmp_path, "Surveying", signal.SIGINT, "--select", "loader-stall", "train.py")
+    (out,) = (tmp_path / ".advisor").glob("2*")
+    assert status == 130 and f"advisor check --resume .advisor/{out.name}" in said
+
+    status, said = stopped_at(tmp_path, "Trying", signal.SIGINT, "--resume")
+    report = json.loads((out / "report.json").read_text())
+    assert status == 130 and "to find its steps" not in said and "Planning to try loader-stall" in said
+    assert report["interrupted"] and report["can_resume"] and report["findings"] and report["recommended"] is None
+
+    status, said = stopped_at(tmp_path, "Confirming", signal.SIGKILL, "--resume", "--timeout", "100")
+    assert status == -signal.SIGKILL and "Surveying" not in said and "Profiling" not in said
+
+    done = advisor("check", "--resume", out, cwd=tmp_path.parent)
+    report = json.loads((out / "report.json").read_text())
+    assert done.returncode == 0 and "Trying" not in done.stderr
+    assert report["recommended"]["rules"] == ["loader-stall"] and report["trials"][0]["gate"]["passed"]
+    assert (out / "trace.json").exists() and not (out / "unfinished").exists() and not report["can_resume"]
+    assert "no unfinished check" in advisor("check", "--resume", cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize("words", [["--resume", "out", "train.py"], ["--resume", "--select", "amp"]])
+def test_resuming_takes_no_other_script_or_rules(words, capsys):
+    with pytest.raises(SystemExit):
+        parse(["check", *words])
+    assert "that the check began with" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from advisor.launch import run as running
 from advisor.launch.launcher import Launcher
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job
-from advisor.model.report import Trial
 from advisor.probe.process.streams import LARGEST_INPUT_BYTES
 from advisor.testing import write
 from harness import advisor, job_in, printed, snapshot
@@ -94,12 +93,8 @@ def test_a_slow_set_up_is_announced_and_explained(lab, monkeypatch):
     monkeypatch.setattr(running, "NOTICE_SECONDS", 0)
     monkeypatch.setattr(probing, "SLOW_SETUP_SECONDS", 0.9)
     monkeypatch.setattr(lab.launcher, "progress", lines.append)
-    live = lab.probe(script).evidence.live
+    lab.probe(script)
     assert any("still setting up" in line and line.endswith("reading the corpus") for line in lines)
-    turned_away = Trial.model_construct(budget_needed=9000)
-    (note,) = probing.setup_note(live.scouting, live.survey, [turned_away], 120)
-    assert "to reach its first step" in note and "`--budget 9000`" in note
-    assert probing.setup_note(live.scouting, live.survey.model_copy(update={"setup_seconds": 0.1}), [], 120) == []
 
 
 def test_every_module_imports_without_what_only_unix_has():

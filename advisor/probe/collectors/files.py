@@ -16,7 +16,7 @@ class Sources(Collector[list[str]]):
     name = "sources"
 
     def result(self) -> list[str]:
-        return sorted({file for file in self.run.sites.files.values() if file and file.endswith((".py", ".ipynb"))})
+        return self.run.sites.sources()
 
 
 class Configs(Collector[list[str]]):

@@ -27,6 +27,9 @@ class Sites:
         self.outdated: set[int] = set()
         """The ids of code whose line numbers are those of the file before it was patched."""
 
+    def sources(self) -> list[str]:
+        return sorted({file for file in self.files.values() if file and file.endswith((".py", ".ipynb"))})
+
     def user_file(self, filename: str) -> str | None:
         """The file's name relative to the project's root, or None if it is not the user's."""
         try:

@@ -8,6 +8,7 @@ from time import perf_counter, process_time, time
 from typing import Any
 
 from ...model.scouting import LIBRARY_LOOP, Iteration, Loop, LoopPass, Scouting, WorkCount, WorkPath
+from ..collectors.files import CONFIG_SUFFIXES
 from ..hooks import machine
 from ..hooks.device_clock import DeviceClock
 from ..hooks.imports import when_imported, wrap
@@ -62,6 +63,7 @@ class ScoutMode(Observer):
         self.idle: Counter[str] = Counter()
         self.environment, self.changed_environment = _variables(), False
         self.connected, self.read_in_setup = False, set[str]()
+        self.configs = set[str]()
         self.setup = SetUpStretches(session.sites, lambda: bool(self.optimizers))
         self.work = Work(session.loops)
         self.device_clock = DeviceClock(self.work)
@@ -90,6 +92,8 @@ class ScoutMode(Observer):
             self.connected |= any(tool in str(arguments) for tool in ("wget", "curl", "gdown", "aws ", "gsutil"))
         elif event == "open" and self.connected and isinstance(arguments[0], str) and not arguments[2] & 3:
             self.read_in_setup.add(os.path.abspath(arguments[0]))
+        if event == "open" and str(arguments[0]).endswith(CONFIG_SUFFIXES) and not arguments[2] & 3:
+            self.configs.add(os.path.abspath(arguments[0]))
 
     def _begin(self, event: Event) -> None:
         event.notes.update(started=perf_counter(), inner=0.0)
@@ -266,6 +270,7 @@ class ScoutMode(Observer):
             workers=self.workers,
             changed_environment=self.changed_environment,
             packages=self._preloadable(),
+            sources=[*self.session.sites.sources(), *filter(None, map(self.session.sites.user_file, self.configs))],
             downloads_read=[real_path(self.session.spec, path) for path in self.read_in_setup],
             first_work_time=self.first_work_time,
             setup=self.setup.stretches[:],

@@ -7,7 +7,7 @@ from advisor.model.base import Site
 from advisor.model.gating import GateRun
 from advisor.model.job import Job
 from advisor.model.report import Coverage, Lines
-from advisor.patching.changed_lines import ChangedLine, ChangedLines, code_lines, content_of
+from advisor.patching.changed_lines import ChangedLine, ChangedLines, code_lines, content_of, unchanged_lines
 
 MOST_RANGES = 200
 
@@ -69,7 +69,22 @@ def _never_ran(ranks: list[GateRun], job: Job) -> list[Lines]:
     ranges = []
     for file in ranks[0].sources:
         ran = {line for run in ranks for line in run.executed.get(file, ())}
-        for has_run, group in groupby(code_lines(file, content_of(job.root, job.files, file)), key=ran.__contains__):
-            lines = list(group)
-            ranges += [] if has_run else [Lines(file=file, line=lines[0], count=lines[-1] - lines[0] + 1)]
+        ranges += _ranges_besides(ran, file, job)
     return ranges
+
+
+def with_setup(coverage: Coverage, job: Job, in_original: dict[str, list[int]]) -> Coverage:
+    """A fork does not see its set-up run. `in_original` has the lines that a fresh run of the original reached."""
+    ranges = []
+    for file in dict.fromkeys(each.file for each in coverage.never_ran):
+        unseen = {n for r in coverage.never_ran if r.file == file for n in range(r.line, r.line + r.count)}
+        moved = unchanged_lines(file, content_of(job.root, {}, file), content_of(job.root, job.files, file))
+        unseen -= {moved.get(line) for line in in_original.get(file, ())}
+        ranges += _ranges_besides(set(code_lines(file, content_of(job.root, job.files, file))) - unseen, file, job)
+    return coverage.model_copy(update={"never_ran": ranges})
+
+
+def _ranges_besides(ran: set[int], file: str, job: Job) -> list[Lines]:
+    groups = groupby(code_lines(file, content_of(job.root, job.files, file)), key=ran.__contains__)
+    runs = [list(group) for has_run, group in groups if not has_run]
+    return [Lines(file=file, line=lines[0], count=lines[-1] - lines[0] + 1) for lines in runs]

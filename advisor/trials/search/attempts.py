@@ -26,8 +26,8 @@ class Attempt:
     reason: str = "The check ended before it was tried."
     opt_in_because: str | None = None
     won_on_speed: bool = False
-    is_unconfirmed: bool = False
-    """It was kept, and time ran out before new runs could settle its gain."""
+    offered_with: list[str] | None = None
+    """For an opt-in fix that was tried: the titles of the kept fixes that it was measured with."""
     measurement: Measurement | None = None
     gate: GateResult | None = None
     seconds: float = 0
@@ -38,6 +38,10 @@ class Attempt:
     @property
     def rule(self) -> str:
         return self.candidate.rule
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state == "out of budget"
 
     def ends(self, state: TrialState, reason: str) -> None:
         self.state, self.reason, self.budget_needed = state, reason, None

@@ -18,7 +18,7 @@ from advisor.model.recording import Loader, Survey
 from advisor.model.report import GateResult
 from advisor.model.scouting import Plan, Scouting
 from advisor.patching.changed_lines import changed_lines
-from advisor.trials.gate import Claim, Gate, Pace, runs_that_fit
+from advisor.trials.gate import Claim, Gate, Pace, reach, runs_that_fit
 from advisor.trials.timing import statistics
 from advisor.trials.timing.pairs import Side, SideFailed, TimedPairs
 from advisor.trials.timing.schedule import schedule_for
@@ -101,6 +101,9 @@ class Bench:
     def job(self, fixes: Sequence[Fix]) -> Job:
         options = {flag: value for fix in fixes for flag, value in fix.options.items()}
         return self.probed.job.patched(self.probed.project.patched(edits_of(fixes)), options)
+
+    def busy_cores(self) -> float:
+        return host.busy_cores()
 
     def keep(self, fix: Fix, speedup: float) -> None:
         self.pace /= speedup
@@ -198,6 +201,9 @@ class Bench:
             if not (old.forks_late and self.launcher.drop_snapshot()):
                 raise
             return self.check(before, fix)
+        if old.forks_late and result.coverage:
+            coverage = reach.with_setup(result.coverage, new, self.probed.survey.executed)
+            result = result.model_copy(update={"coverage": coverage})
         fine = [each for each in before if each.effect != "precision"]
         if result.passed and result.effect == "rounding" and len(fine) < len(before) and not fix.compile_seconds:
             # Beside a fix with fewer bits, rounding is coarse enough to hide a fault.

@@ -12,7 +12,7 @@ from advisor.trials.search.bench import Bench
 GATE_ORDER = ("exact", "rounding", "random-stream", "precision")
 
 
-def likely(attempts: list[Attempt], bench: Bench, budget: Budget) -> list[Attempt]:
+def likely(attempts: list[Attempt], kept: list[Attempt], bench: Bench, budget: Budget) -> list[Attempt]:
     """Those that go together, and are too likely to help for a race of their own to be needed."""
     chosen: list[Attempt] = []
     for attempt in sorted(attempts, key=lambda each: -each.candidate.expected_gain):
@@ -20,8 +20,8 @@ def likely(attempts: list[Attempt], bench: Bench, budget: Budget) -> list[Attemp
         may_lose = attempt.candidate.is_bound and not bench.on_gpu
         if attempt.candidate.expected_gain >= _least_gain(attempt, bench.on_gpu) and starts_quickly and not may_lose:
             with contextlib.suppress(Declined):
-                bench.job([each.fix for each in (*chosen, attempt)])
-                chosen += [attempt] * (not attempt.clash_with(chosen))
+                bench.job([each.fix for each in (*kept, *chosen, attempt)])
+                chosen += [attempt] * (not attempt.clash_with([*kept, *chosen]))
     return chosen
 
 

@@ -168,7 +168,7 @@ class Selection:
 
     def _worth_bundling(self, attempts: list[Attempt]) -> list[Attempt]:
         """With slow steps or slow starts, the budget may not reach to try the likely fixes one by one."""
-        likely = bundles.likely(attempts, self.bench, self.budget)
+        likely = bundles.likely(attempts, self.chosen, self.bench, self.budget)
         if len(likely) < 2:
             return []
         fix = likely[0].fix

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from advisor.patching.source import Declined
-from advisor.trials.search.attempts import Attempt, Budget
+from advisor.trials.search.attempts import Attempt
 from advisor.trials.search.bench import Bench
 
 SMALL_SCRIPT_SECONDS = 120
@@ -51,18 +51,25 @@ def is_worth_trying(bench: Bench, attempt: Attempt) -> bool:
 def planned_seconds(bench: Bench, attempts: Sequence[Attempt]) -> float:
     """Each opt-in fix is confirmed by itself, and the others together."""
     claims = any(not each.opt_in_because for each in attempts) + sum(bool(each.opt_in_because) for each in attempts)
-    return sum(trial_seconds(bench, each) for each in attempts) + claims * _confirming_seconds(bench)
+    trials = filter(math.isfinite, (trial_seconds(bench, each) for each in attempts))
+    return sum(trials) + claims * _confirming_seconds(bench)
 
 
-def sized_budget(bench: Bench, attempts: Sequence[Attempt], spent: float) -> Budget:
-    """`attempts` are in order, and `spent` is what the check has taken so far."""
-    worthwhile = [each for each in attempts if is_worth_trying(bench, each)]
+def sized_budget(bench: Bench, worthwhile: Sequence[Attempt], spent: float) -> float:
+    """The attempts are in order, and `spent` is what the check has taken so far."""
     first = planned_seconds(bench, worthwhile[:1])
     seconds = SMALL_SCRIPT_SECONDS
     if first > SMALL_SCRIPT_SECONDS / 2:
         most = max(USUAL_CHECK_SECONDS - spent, MARGIN * first)
         seconds = max(seconds, math.ceil(min(MARGIN * planned_seconds(bench, worthwhile), most)))
-    return Budget(max(0, min(seconds, math.floor(LONGEST_CHECK_SECONDS - spent))), for_small_gains=SMALL_SCRIPT_SECONDS)
+    return max(0, min(seconds, math.floor(LONGEST_CHECK_SECONDS - spent)))
+
+
+def announcement(bench: Bench, attempts: Sequence[Attempt], budget: float) -> str:
+    rules = ", ".join(dict.fromkeys(each.rule for each in attempts))
+    planned = 10 * math.ceil(planned_seconds(bench, attempts) / 10)
+    seconds = f"about {planned} s, and at most {budget:.0f} s" if planned < budget else f"at most {budget:.0f} s"
+    return f"Planning to try {rules}. That takes {seconds}"
 
 
 def _confirming_seconds(bench: Bench) -> float:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,10 +10,12 @@ import pytest
 from advisor.engine import Declined, Fix
 from advisor.engine.outcomes import Candidate, RuleFailed
 from advisor.launch.run import OutOfTime
+from advisor.model.base import AdvisorError
 from advisor.model.job import Job
 from advisor.model.report import GateCheck, GateResult
 from advisor.model.scouting import Timing
 from advisor.trials.gate import WHOLE_JOB
+from advisor.trials.search.saving import SavedSearch
 from advisor.trials.search.search import Search
 from advisor.trials.timing.pairs import SideFailed, TimedPairs, TimedRun
 
@@ -31,10 +33,14 @@ class Planted(Fix):
     """The check of the gate that it fails."""
     raises: Exception | None = None
     overlaps: str | None = None
+    outlasts_the_budget: bool = False
 
 
 def candidate(rule, speedup, effect="exact", others=(), **details):
-    fixes = [Planted(f"{rule} {each}", effect, [], speedup=each, **details) for each in (speedup, *others)]
+    fixes = [
+        Planted(f"{rule} {each}", effect, [], options={rule: str(each)}, speedup=each, **details)
+        for each in (speedup, *others)
+    ]
     return Candidate(rule, 0, fixes, expected_gain=1 - 1 / max(speedup, 1.05))
 
 
@@ -45,6 +51,8 @@ class GivenPairs(TimedPairs):
     chance: random.Random = None
 
     def add_pair(self):
+        if self.for_claim and any(fix.outlasts_the_budget for fix in self.sides[1]):
+            raise OutOfTime
         if error := next((fix.raises for fix in self.sides[1] if isinstance(fix.raises, SideFailed | OutOfTime)), None):
             raise error
         self.pairs.append(tuple(map(self._run, self.sides)))
@@ -65,7 +73,7 @@ class GivenBench:
     seed: int = 0
     crash: str | None = None
     gated: list = field(default_factory=list)
-    on_gpu, start_seconds = False, 0
+    on_gpu, start_seconds, claim_pairs = False, 0, 4
 
     def __post_init__(self):
         self.chance, self.launcher = random.Random(self.seed), SimpleNamespace(deadline=None)
@@ -103,6 +111,9 @@ class GivenBench:
 
     gate_seconds = pair_seconds
 
+    def busy_cores(self):
+        return 0
+
     def keep(self, fix, speedup):
         pass
 
@@ -110,12 +121,16 @@ class GivenBench:
         return False
 
 
-def searched(*candidates, budget=100, bench=None):
+def search_of(*candidates, budget=100, bench=None, after=None, spent=0):
     bench = bench or GivenBench()
     bench.known = [fix for each in candidates for fix in each.alternatives]
-    search = Search(bench, budget, lambda _: None)
-    search.run(candidates)
-    trials, recommended, optional = search.results()
+    search = Search(bench, budget, lambda _: None, spent)
+    search.run(candidates, after and SavedSearch.model_validate_json(after.saved().model_dump_json()))
+    return search
+
+
+def searched(*candidates, **options):
+    trials, recommended, optional = search_of(*candidates, **options).results()
     return {trial.rule: trial for trial in trials}, recommended, optional
 
 
@@ -212,3 +227,47 @@ def test_whatever_is_recommended_passed_the_gate_and_is_as_fast_as_claimed(seed)
     chosen = recommended.rules if recommended else []
     assert {rule for rule in sound if sound[rule] > 1.1} <= set(chosen) <= {rule for rule in sound if sound[rule] >= 1}
     assert not chosen or recommended.speedup.estimate == pytest.approx(math.prod(map(sound.get, chosen)), rel=0.03)
+
+
+def test_a_resumed_search_tries_only_what_is_open_and_claims_for_all_fixes():
+    done = [candidate("good", 2, others=(3,)), candidate("slow", 0.5), candidate("opt", 2, "training")]
+    first, bench = search_of(*done, candidate("late", 1.5, raises=OutOfTime())), GivenBench()
+    assert not first.is_finished
+    search = search_of(*done, candidate("late", 1.5), bench=bench, after=first)
+    _, recommended, (optional,) = search.results()
+    assert bench.gated == ["late 1.5", "opt 2"] and search.is_finished
+    assert recommended.speedup.estimate == pytest.approx(4.5, rel=0.03)
+    assert optional.speedup.estimate == pytest.approx(9, rel=0.03)
+
+
+@pytest.mark.parametrize("details", [{"confirmed": 0.2}, {"outlasts_the_budget": True}, {"fails": "Same result"}])
+def test_a_resumed_search_never_loses_what_was_confirmed(details):
+    first = search_of(candidate("good", 2), candidate("late", 1.5, raises=OutOfTime()))
+    trials, recommended, _ = searched(candidate("good", 2), candidate("late", 1.5, **details), after=first)
+    assert recommended == first.results()[1] and trials["late"].state != "kept"
+
+
+def test_a_fix_that_passed_the_gate_is_offered_and_only_confirmed_on_resuming():
+    first, bench = search_of(candidate("good", 2, outlasts_the_budget=True)), GivenBench()
+    (trial,), recommended, _ = first.results()
+    assert trial.is_safe_but_untimed and not recommended and not first.is_finished
+    assert searched(candidate("good", 2), bench=bench, after=first)[1].rules == ["good"] and not bench.gated
+
+
+def test_a_fate_is_not_carried_over_to_another_change():
+    with pytest.raises(AdvisorError, match="no longer write"):
+        search_of(candidate("good", 3), after=search_of(candidate("good", 2)))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "spent", "least", "most"), [(1, 20, 120, 120), (20, 60, 200, 370), (500, 200, 0, 340)]
+)
+def test_a_search_sizes_its_budget_by_what_a_proof_takes(seconds, spent, least, most):
+    search = search_of(candidate("a", 3), candidate("b", 2), budget=None, bench=GivenBench(seconds), spent=spent)
+    assert least <= search.budget.seconds <= most
+
+
+def test_a_cheap_proof_and_a_measured_cost_come_before_a_dear_proof_and_a_bound():
+    bench, bound = GivenBench(), replace(candidate("bound", 5), is_bound=True)
+    searched(candidate("dear", 4, compile_seconds=5), bound, candidate("cheap", 2), bench=bench)
+    assert bench.gated == ["cheap 2", "bound 5", "dear 4"]
