@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from advisor.analysis.flow.periods import Period, callbacks, during
 from advisor.analysis.flow.program import Program
 from advisor.analysis.flow.things import Place
+from advisor.features.line_times import LineShare, line_shares
 from advisor.model.base import Edit, Site
 from advisor.model.job import Job
 from advisor.model.profile import Profile
@@ -189,9 +190,15 @@ class Evidence:
 
     def line_share(self, file: str, lines: Iterable[int]) -> float:
         """The share of a step spent on some lines, with all that they call."""
-        wanted, total = set(lines), sum(line.own_seconds for line in self.survey.lines)
-        spent = sum(line.seconds for line in self.survey.lines if line.file == file and line.line in wanted)
-        return min(1.0, spent / total) if total else 0.0
+        return min(1.0, sum(self._line_shares[file, n].whole for n in set(lines) if (file, n) in self._line_shares))
+
+    def own_share(self, file: str, line: int) -> float:
+        """The share of a step spent on a line, without the user's functions that it calls."""
+        return self._line_shares[file, line].own if (file, line) in self._line_shares else 0.0
+
+    @cached_property
+    def _line_shares(self) -> dict[tuple[str, int], LineShare]:
+        return line_shares(self.plan, self.survey.lines)
 
     def operator_share(self, *parts: str) -> float:
         """The share of operator time in operators whose name holds one of `parts`."""

@@ -2,15 +2,17 @@
 
 from statistics import fmean
 
+from advisor.features.arithmetic import arithmetic_of
 from advisor.features.kineto.notes import NO_LOADER
+from advisor.features.line_times import line_times
 from advisor.features.memory import trend
-from advisor.model.profile import LineTime, MemoryTrend, ModelSummary, ModuleTime, Phases, Profile
-from advisor.model.recording import Survey
+from advisor.features.module_times import module_times
+from advisor.model.profile import MemoryTrend, ModelSummary, Phases, Profile
+from advisor.model.recording import Profiling, Survey
 from advisor.model.report import Measurement, Summary
 from advisor.model.scouting import Plan, Scouting
 from advisor.model.trace import TraceProfile
 
-MOST_LINES = 40
 NOTABLE_SHARE = 0.03
 MOST_STEP_SAMPLES = 300
 
@@ -19,15 +21,17 @@ def profile_of(
     plan: Plan,
     scouting: Scouting,
     survey: Survey,
-    modules: list[ModuleTime],
+    profiling: Profiling,
     trace: TraceProfile | None,
     texts: dict[str, list[str]],
     memory_bytes: int | None,
 ) -> Profile:
+    phases = phases_of(plan, batch_share(survey))
     return Profile(
-        phases=phases_of(plan, batch_share(survey)),
-        lines=_lines(plan, survey, texts),
-        modules=modules,
+        phases=phases,
+        lines=line_times(plan, survey, profiling.breakdown, texts),
+        modules=module_times(profiling.modules, profiling.breakdown, phases.forward_ms, phases.backward_ms),
+        arithmetic=arithmetic_of(profiling, 1000 * plan.step_seconds) if trace else None,
         models=[ModelSummary.model_validate(model.model_dump() | {"name": model.name}) for model in survey.models],
         memory=_memory(plan, scouting, survey, memory_bytes),
         # The scout has timed the wait for data, whatever the trace shows.
@@ -85,24 +89,6 @@ def summary_of(plan: Plan, scouting: Scouting, profile: Profile) -> Summary:
         epochs=plan.epochs,
         step_samples_ms=[1000 * step.seconds for step in plan.steady[:MOST_STEP_SAMPLES]],
     )
-
-
-def _lines(plan: Plan, survey: Survey, texts: dict[str, list[str]]) -> list[LineTime]:
-    """Shares come from the traced steps, and are scaled to the step time of the run that was not traced."""
-    total = sum(line.own_seconds for line in survey.lines)
-    costliest = sorted(survey.lines, key=lambda line: -line.own_seconds)[:MOST_LINES]
-    return [
-        LineTime(
-            file=line.file,
-            line=line.line,
-            code="".join(texts.get(line.file, [])[line.line - 1 : line.line]).strip()[:200],
-            hits=line.hits / survey.timed_steps,
-            ms=1000 * plan.step_seconds * line.own_seconds / total,
-            share=line.own_seconds / total,
-        )
-        for line in costliest
-        if total and survey.timed_steps
-    ]
 
 
 def _memory(plan: Plan, scouting: Scouting, survey: Survey, memory_bytes: int | None) -> list[MemoryTrend]:

@@ -10,6 +10,7 @@ from advisor.engine.discovery import collectors_for
 from advisor.features.profile import profile_of, summary_of
 from advisor.gather import environment
 from advisor.gather.probing import Prober
+from advisor.model.recording import Profiling
 from advisor.model.report import Summary
 from advisor.patching.compose import split_lines
 from advisor.patching.project import Project
@@ -22,9 +23,9 @@ def gather_evidence(prober: Prober, trace_file: Path, rules: Sequence[Rule] = ()
     scouting, plan = prober.scout()
     survey, plan = prober.survey(scouting, plan, places)
     project = Project(prober.job.root, [*survey.sources, *survey.configs])
-    modules, trace = ([], None) if survey.error else prober.profile(plan, trace_file)
+    profiling, trace = (Profiling(), None) if survey.error else prober.profile(plan, trace_file)
     machine = environment.describe(survey.settings, prober.launcher.tiers[0])
     texts = {file: split_lines(project.text(file)) for file in survey.sources if file in project.files}
-    profile = profile_of(plan, scouting, survey, modules, trace, texts, machine.memory_bytes)
+    profile = profile_of(plan, scouting, survey, profiling, trace, texts, machine.memory_bytes)
     probed = Probed(prober.job, scouting, plan, survey, project, plug_ins)
     return Evidence(machine, profile, probed), summary_of(plan, scouting, profile)

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
-from advisor.features.kineto import read_traces
+from advisor.features.kineto import read_marked_traces
+from advisor.features.module_times import module_times, pass_times
 from advisor.model.base import AdvisorError
-from advisor.model.profile import ModelProfile, ModuleTime
+from advisor.model.profile import CalledModule, ModelProfile
+from advisor.model.recording import Breakdown
 from advisor.model.trace import TraceProfile
 from advisor.probe.hooks import machine
-from advisor.probe.hooks.modules import ModuleTimer
+from advisor.probe.hooks.modules import ModuleMarks
 from advisor.probe.hooks.work import tensors_in
 
 WARM_UP_STEPS = 2
@@ -35,7 +37,7 @@ def profile_model(model: Any, example: Any, backward: bool, steps: int) -> Model
     with _buffers_restored(model), torch.random.fork_rng(gpus), torch.set_grad_enabled(backward):
         samples = [_milliseconds(step) for _ in range(WARM_UP_STEPS + steps)][WARM_UP_STEPS:]
         in_use = {f"cuda:{index}": torch.cuda.memory_allocated(index) for index in gpus}
-        modules, trace = _profiled(model, step, on_gpu=bool(gpus))
+        modules, trace, breakdown = _profiled(model, step, on_gpu=bool(gpus))
     added = {memory.device: memory.peak_allocated_bytes - in_use.get(memory.device, 0) for memory in trace.memory}
     on_gpus = (_bytes_on(device, held) + added.get(device, 0) for device in in_use)
     return ModelProfile(
@@ -44,7 +46,7 @@ def profile_model(model: Any, example: Any, backward: bool, steps: int) -> Model
         peak_memory_bytes=_bytes_on("cpu", held) + added.get("host", 0),
         peak_gpu_memory_bytes=max(on_gpus, default=None),
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        modules=modules,
+        modules=module_times(modules, breakdown, *pass_times(breakdown, median(samples))),
         trace=trace,
     )
 
@@ -92,9 +94,9 @@ def _milliseconds(step: Callable[[], None]) -> float:
     return 1000 * (perf_counter() - started)
 
 
-def _profiled(model: Any, step: Callable[[], None], on_gpu: bool) -> tuple[list[ModuleTime], TraceProfile]:
-    timer = ModuleTimer(torch, {id(module): name for name, module in model.named_modules(prefix="model")})
-    timer.active = True
+def _profiled(model: Any, step: Callable[[], None], on_gpu: bool) -> tuple[list[CalledModule], TraceProfile, Breakdown]:
+    marks = ModuleMarks(torch, {id(module): name for name, module in model.named_modules(prefix="model")})
+    marks.active = True
     activities = [torch.profiler.ProfilerActivity.CPU, *[torch.profiler.ProfilerActivity.CUDA] * on_gpu]
     try:
         with torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
@@ -103,10 +105,10 @@ def _profiled(model: Any, step: Callable[[], None], on_gpu: bool) -> tuple[list[
                     step()
                     machine.synchronize()
     finally:
-        timer.remove()
+        marks.remove()
     with tempfile.TemporaryDirectory() as scratch:
         profiler.export_chrome_trace(str(path := Path(scratch, "trace.json")))
-        return timer.per_step(PROFILED_STEPS), read_traces([path])
+        return marks.per_step(PROFILED_STEPS), *read_marked_traces([path])
 
 
 def _bytes_on(device: str, tensors: list[Any]) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from advisor.features import shortening
-from advisor.features.kineto import read_traces
+from advisor.features.kineto import read_marked_traces
 from advisor.features.structure import plan_from
 from advisor.gather import crashes, previewing
 from advisor.gather.crashes import ScriptCrashed
@@ -16,7 +16,6 @@ from advisor.launch.launcher import FRAMEWORKS, PRELOADABLE, Launcher
 from advisor.launch.run import NeedsRanks, Run, RunFailed, TierUnavailable, TrainsInChildren
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job
-from advisor.model.profile import ModuleTime
 from advisor.model.recording import Profiling, Survey
 from advisor.model.scouting import Outcome, Plan, Scouting
 from advisor.model.trace import TraceProfile
@@ -129,22 +128,23 @@ class Prober:
                 break
         raise self.crash(survey)
 
-    def profile(self, plan: Plan, keep_as: Path) -> tuple[list[ModuleTime], TraceProfile | None]:
+    def profile(self, plan: Plan, keep_as: Path) -> tuple[Profiling, TraceProfile | None]:
         self.progress("Profiling a few steps")
         try:
             with self.launcher.start(replace(self.job, forks_late=True), shortening.profile_orders(plan)) as run:
                 run.wait()
-                modules, traces = run.recordings(Profiling)[0].modules, sorted(run.folder.glob("trace*.json"))
+                profiling, traces = run.recordings(Profiling)[0], sorted(run.folder.glob("trace*.json"))
                 if not traces:
                     raise RunFailed("the script ended before the profiled steps")
                 shutil.copyfile(traces[0], keep_as)
-                return modules, read_traces(traces)
+                trace, breakdown = read_marked_traces(traces)
+                return profiling.model_copy(update={"breakdown": breakdown}), trace
         except AdvisorError as error:
             if self.launcher.drop_snapshot():  # this was its first fork
                 self.notes.append("Each run repeats the set-up, since the script failed when it was forked there.")
                 return self.profile(plan, keep_as)
             self.notes.append(f"Operators were not measured: {str(error).splitlines()[0]}")
-            return [], None
+            return Profiling(), None
 
     def scout_again(self, patched: Job) -> Plan | None:
         """A brief scout of the patched script, for the picture of its step."""

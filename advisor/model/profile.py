@@ -21,19 +21,54 @@ class LineTime(Record):
     code: str
     hits: float
     ms: float
-    """Time on this line, with library calls and without the user's own functions."""
+    """Time on this line, with library calls and without the user's own functions, and `backward_ms`."""
     share: float
+    backward_ms: float | None = None
+    """The part of the backward pass that differentiates what this line computed."""
 
 
-class ModuleTime(Record):
+class CalledModule(Record):
     name: str
     type: str
     parameters: int
     input_shape: list[int] | None
     output_shape: list[int] | None
     calls: float
+    method: str | None = None
+    """For a model that is not called itself: the method that calls its modules. Its times are the sums of theirs."""
+
+
+class ModuleTime(CalledModule):
     forward_ms: float
-    """Host time, with the module's children."""
+    """With the module's children, as is `backward_ms`."""
+    backward_ms: float | None = None
+
+
+class MatrixRate(Record):
+    """How fast the device multiplied large square matrices."""
+
+    precision: str
+    flops_per_second: float
+
+
+class Products(MatrixRate):
+    """A step's matrix products, convolutions, attention and recurrent layers in one precision."""
+
+    flops: float
+
+
+class Arithmetic(Record):
+    """How far the step is from what the device can do."""
+
+    products: list[Products] = []
+    threads: int | None = None
+    """None on a GPU."""
+    least_ms: float | None = None
+    """What the products would take at those rates."""
+    share: float | None = None
+    """`least_ms` over the step's time."""
+    not_measured: str | None = None
+    """Why there are no figures."""
 
 
 class ModelSummary(Record):
@@ -63,10 +98,11 @@ class Profile(Record):
     phases: Phases | None = None
     lines: list[LineTime] = []
     modules: list[ModuleTime] = []
+    arithmetic: Arithmetic | None = None
     models: list[ModelSummary] = []
     memory: list[MemoryTrend] = []
     trace: TraceProfile | None = None
-    """Operators, and on a GPU kernels, copies and syncs."""
+    """Operators, and on a GPU kernels, copies and syncs. Its times are those of the profiled steps, which are slower."""
 
 
 class ModelProfile(Record):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from .base import Site
 from .device import LowPrecision, Preview
-from .profile import ModuleTime
+from .profile import CalledModule, MatrixRate
 from .record import Record
 from .scouting import Outcome
 
@@ -274,6 +274,9 @@ class TimedLine(Record):
     hits: int
     own_seconds: float
     seconds: float
+    own_by_phase: dict[str, float] = {}
+    by_phase: dict[str, float] = {}
+    """The parts of those two in `data`, `forward`, `backward` and `update`."""
 
 
 class Observed(Outcome):
@@ -328,5 +331,44 @@ class Survey(Observed):
     """The record of each plug-in's collector, as JSON. Rules get it typed, from `Evidence.collected`."""
 
 
+class Spent(Record):
+    """In one profiled step."""
+
+    host_ms: float = 0
+    device_ms: float = 0
+
+
+class Count(Record):
+    """Floating-point operations in one step, by the keys of `Profiling.rates`."""
+
+    flops: dict[str, float] = {}
+    on_gpu: bool = False
+    """If so, what the host computed is left out."""
+    doubt: str | None = None
+    """Why it cannot be relied on."""
+
+
+class Breakdown(Record):
+    """What the marks in a profile run's trace show. Modules are without their children, and "" stands for the rest."""
+
+    forward: dict[str, Spent] = {}
+    backward: dict[str, Spent] = {}
+    backward_by_line: dict[str, Spent] = {}
+    """By the `file:line` whose work is differentiated."""
+    count: Count = Count()
+
+
+IN_CUDNN = " in cuDNN"
+"""After the name of a type. cuDNN has a switch of its own for TF32."""
+
+
 class Profiling(Outcome):
-    modules: list[ModuleTime]
+    modules: list[CalledModule] = []
+    rates: dict[str, MatrixRate] = {}
+    """By the profiler's name for a number type."""
+    threads: int | None = None
+    """None on a GPU."""
+    no_rates: str | None = None
+    """Why none were measured."""
+    breakdown: Breakdown = Breakdown()
+    """The launcher adds it, from the trace."""

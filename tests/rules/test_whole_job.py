@@ -52,7 +52,8 @@ def late(launcher, tmp_path_factory):
     """One run serves for every script that differs only in the line that it did not reach."""
     lab = Lab(launcher, tmp_path_factory.mktemp("late"))
     probe = lab.probe(MODEL.format(late=NOISE, fused=True))
-    alike = [line.model_copy(update={"own_seconds": 1, "seconds": 1}) for line in probe.evidence.survey.lines]
+    second = {"own_seconds": 1, "seconds": 1, "own_by_phase": {}, "by_phase": {}}
+    alike = [line.model_copy(update=second) for line in probe.evidence.survey.lines]
     operators = [op.model_copy(update={"share": 1}) for op in probe.evidence.trace.operators if "conv" in op.name]
     probe = probe.pretending({}, probe.evidence.trace.model_copy(update={"operators": operators}), lines=alike)
 

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from advisor.features.kineto.breakdown import break_down
 from advisor.features.kineto.decode import ForeignFileError
 from advisor.features.kineto.events import load_events
 from advisor.features.kineto.files import find_traces
 from advisor.features.kineto.profile import profile_events
 from advisor.features.kineto.ranks import combine_ranks
 from advisor.model.base import AdvisorError
+from advisor.model.recording import Breakdown
 from advisor.model.trace import TraceProfile
 
-__all__ = ["read_traces"]
+__all__ = ["read_marked_traces", "read_traces"]
 
 
 def read_traces(paths: Sequence[Path]) -> TraceProfile:
@@ -31,3 +33,11 @@ def read_traces(paths: Sequence[Path]) -> TraceProfile:
             "export_chrome_trace, or the folder that tensorboard_trace_handler wrote to."
         )
     return combine_ranks(profiles)
+
+
+def read_marked_traces(paths: Sequence[Path]) -> tuple[TraceProfile, Breakdown]:
+    """For the traces of our own runs, one for each rank. The breakdown is that of the first."""
+    events = load_events(paths[0])
+    profiles, breakdown = {paths[0]: profile_events(events)}, break_down(events)
+    del events
+    return combine_ranks(profiles | {path: profile_events(load_events(path)) for path in paths[1:]}), breakdown

@@ -7,7 +7,7 @@ import numpy as np
 from advisor.features.kineto.events import Events
 from advisor.features.kineto.nesting import Nesting
 from advisor.features.kineto.steps import Steps
-from advisor.features.kineto.table import NONE, Ints, Table, find, take
+from advisor.features.kineto.table import NONE, Floats, Ints, Table, find, take
 from advisor.model.base import Site
 
 _BACKWARD = r"autograd::engine::evaluate_function|\w+Backward\d*$"
@@ -44,13 +44,23 @@ class Attribution:
     def modules(self, calls: Table) -> Ints:
         """Indexes into the modules' names. Backward work goes to the module whose forward made its node."""
         modules = Nesting(self._events.modules)
-        operators = self._events.operators
-        numbered = operators[operators.link != NONE]
-        forward = numbered[self._backward.around(numbered) == NONE]
-        sequence = take(self._backward.ranges.link, self._backward.around(calls))
-        through_forward = take(modules.around(forward), find(forward.link, sequence))
+        nodes = self._backward.around(calls)
+        through_forward = take(modules.at(*self.origins(self._backward.ranges)), nodes)
         direct = modules.around(calls)
         return take(modules.ranges.name, np.where(direct != NONE, direct, through_forward))
+
+    def origins(self, nodes: Table) -> tuple[Ints, Floats]:
+        """The thread and the moment at which each backward node was made. An unknown one is on no thread."""
+        operators = self._events.operators
+        forward = operators[(operators.link != NONE) & (operators.size <= 0) & ~operators.named(_BACKWARD)]
+        # Each thread numbers its own nodes, and autograd's makes some in a checkpoint or for a second derivative.
+        on_loop_thread = forward.thread == self._loop_thread
+        made_there = nodes.size == next(iter(nodes.size[nodes.link != NONE]), NONE)
+        here, elsewhere = (
+            find(np.where(own, forward.link, NONE), nodes.link) for own in (on_loop_thread, ~on_loop_thread)
+        )
+        rows = np.where(made_there & (here != NONE), here, elsewhere)
+        return take(forward.thread, rows), take(forward.middle, rows)
 
 
 def _parse_site(place: str) -> Site | None:

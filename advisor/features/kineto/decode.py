@@ -22,6 +22,7 @@ BLOCK_BYTES = 2 * 2**20
 RECORD_FEWER_STEPS = "Record fewer steps with torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)."
 
 _CUTS_TO_TRY = 4
+_NOTHING = msgspec.Raw(b"[]")
 _OPENING, _CLOSING = b'{"traceEvents":[', b"]}"
 _EVENT_START = re.compile(rb'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|args|pid|ts)")')
 _CONTROL_TO_SPACE = bytes.maketrans(bytes(range(32)), b" " * 32)
@@ -44,6 +45,11 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     device: int | None = None
     copied_bytes: int | None = msgspec.field(name="bytes", default=None)
     sequence: int | None = msgspec.field(name="Sequence number", default=None)
+    forward_thread: int | None = msgspec.field(name="Fwd thread id", default=None)
+    shapes: msgspec.Raw = msgspec.field(name="Input Dims", default=_NOTHING)
+    strides: msgspec.Raw = msgspec.field(name="Input Strides", default=_NOTHING)
+    types: msgspec.Raw = msgspec.field(name="Input type", default=_NOTHING)
+    values: msgspec.Raw = msgspec.field(name="Concrete Inputs", default=_NOTHING)
     call_stack: str | None = msgspec.field(name="Call stack", default=None)
     called_from: str | None = msgspec.field(name="CallFrom", default=None)
     device_type: int | None = msgspec.field(name="Device Type", default=None)

@@ -14,6 +14,7 @@ from advisor.features.kineto.decode import (
     RawEvent,
     read_pieces,
 )
+from advisor.features.kineto.flops import FORMULAS, describe_call
 from advisor.features.kineto.frames import user_place
 from advisor.features.kineto.table import NONE, Floats, Table
 from advisor.model.base import AdvisorError
@@ -31,6 +32,9 @@ _GPU_CATEGORIES = frozenset({"kernel", "Kernel", "gpu_memcpy", "Memcpy", "memcpy
 @dataclass(frozen=True)
 class Events:
     operators: Table
+    """A backward node's `size` is torch's number for the thread that made it."""
+    products: Table
+    """The operators whose arithmetic can be counted, named by their arguments."""
     annotations: Table
     runtime: Table
     gpu: Table
@@ -99,6 +103,7 @@ class _Rows:
 @dataclass
 class _Collector:
     operators: _Rows = field(default_factory=_Rows)
+    products: _Rows = field(default_factory=_Rows)
     annotations: _Rows = field(default_factory=_Rows)
     runtime: _Rows = field(default_factory=_Rows)
     gpu: _Rows = field(default_factory=_Rows)
@@ -133,7 +138,9 @@ class _Collector:
     def _add_host(self, event: RawEvent) -> None:
         name, thread = event.name, self.threads[event.tid]
         if event.cat != "user_annotation" and not name.startswith(_ANNOTATIONS):
-            self.operators.add(name, event, thread, event.args.sequence)
+            self.operators.add(name, event, thread, event.args.sequence, event.args.forward_thread)
+            if name in FORMULAS:
+                self.products.add(describe_call(event), event, thread)
         elif name.startswith(_LINE):
             self.lines.add(name.removeprefix(_LINE), event, thread)
         elif name.startswith(_MODULE):
@@ -164,6 +171,7 @@ class _Collector:
         allocations[:, 0] -= origin
         return Events(
             operators,
+            self.products.finish(origin),
             annotations,
             runtime,
             gpu,

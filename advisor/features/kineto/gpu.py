@@ -37,7 +37,7 @@ def describe_gpu(
         math=kernels.by_precision(),
         modules=kernels.by_module(attribution.modules(kernels.calls), events.modules.names),
         backends=kernels.backends(),
-        compiled=_ran_compiled_code(events),
+        compiled=ran_compiled_code(events),
         blocked_ms=steps.ms_per_step(Intervals.of(waits.calls).total),
         blocking_calls=blocking_calls(waits, gaps.idle_after(waits.calls), events, attribution, steps),
         pageable_upload_ms=upload_ms(copies, "pageable"),
@@ -60,7 +60,7 @@ def describe_device(events: Events, launches: Launches) -> Device:
     )
 
 
-def _ran_compiled_code(events: Events) -> bool:
+def ran_compiled_code(events: Events) -> bool:
     return bool(
         events.operators.named("Torch-Compiled Region|CompiledFunction").any()
         or events.gpu.named("triton_").any()

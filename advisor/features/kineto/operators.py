@@ -5,7 +5,7 @@ import numpy as np
 from advisor.features.kineto.launches import Launches
 from advisor.features.kineto.nesting import Nesting
 from advisor.features.kineto.steps import Steps
-from advisor.features.kineto.table import NONE, Floats, Ints, largest
+from advisor.features.kineto.table import largest, total_by_row
 from advisor.model.trace import OperatorTime
 
 MAX_OPERATORS = 40
@@ -14,8 +14,8 @@ MAX_OPERATORS = 40
 def operator_times(nesting: Nesting, launches: Launches, steps: Steps) -> list[OperatorTime]:
     operators = nesting.ranges
     counted = steps.hold(operators.start).astype(float)
-    self_time = np.maximum(operators.duration - _total_by_row(nesting.parent, operators.duration, len(operators)), 0)
-    launched = _total_by_row(nesting.around(launches.calls), launches.work.duration, len(operators))
+    self_time = np.maximum(operators.duration - total_by_row(nesting.parent, operators.duration, len(operators)), 0)
+    launched = total_by_row(nesting.around(launches.calls), launches.work.duration, len(operators))
     calls, host, device = (operators.total_by_name(weights) for weights in (counted, self_time * counted, launched))
     on_gpu = bool(device.any())
     cost = device if on_gpu else host
@@ -31,7 +31,3 @@ def operator_times(nesting: Nesting, launches: Launches, steps: Steps) -> list[O
         )
         for name in listed
     ]
-
-
-def _total_by_row(rows: Ints, values: Floats, length: int) -> Floats:
-    return np.bincount(rows[rows != NONE], values[rows != NONE], minlength=length).astype(float)

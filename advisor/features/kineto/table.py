@@ -74,3 +74,7 @@ def find(keys: Ints, wanted: Ints) -> Ints:
 def largest(values: Floats, limit: int) -> list[int]:
     """The rows of the largest positive values, in descending order."""
     return [int(row) for row in np.argsort(-values, kind="stable")[:limit] if values[row] > 0]
+
+
+def total_by_row(rows: Ints, values: Floats, length: int) -> Floats:
+    return np.bincount(rows[rows != NONE], values[rows != NONE], minlength=length).astype(float)

@@ -1,9 +1,11 @@
 """Which of the user's lines ran, and how long each took in steps and between them."""
 
-from ...model.recording import LinesRun
-from ..collector import Collector
+from ...model.recording import LinesRun, TimedLine
+from ..collector import Collector, Event
 from ..hooks import machine
 from ..hooks.lines import LineTracer
+
+PHASES = ("data", "forward", "backward", "update")
 
 
 class LineTimes(Collector[LinesRun]):
@@ -16,8 +18,35 @@ class LineTimes(Collector[LinesRun]):
     def begin_step(self) -> None:
         self.tracer.waits_for = machine.used_gpus()
 
+    def before(self, event: Event) -> None:
+        self._book_to(event)
+
+    def after(self, event: Event) -> None:
+        self._book_to(*self.run.work.open[-2:-1])
+
+    def _book_to(self, event: Event | None = None) -> None:
+        """Tracing slows some phases more than others, so each is timed apart."""
+        if self.run.is_timed and self.tracer.bucket:
+            self.tracer.book_to(event.kind.replace("loss", "forward") if event else "step")
+
     def result(self) -> LinesRun:
         tracer = self.tracer
-        return LinesRun(
-            executed=tracer.executed(), lines=tracer.timed("step"), lines_between_steps=tracer.timed("between")
-        )
+        return LinesRun(executed=tracer.executed(), lines=self._in_steps(), lines_between_steps=tracer.timed("between"))
+
+    def _in_steps(self) -> list[TimedLine]:
+        parts: dict[tuple[str, int], dict[str, TimedLine]] = {}
+        for bucket in ("step", *PHASES):
+            for part in self.tracer.timed(bucket):
+                parts.setdefault((part.file, part.line), {})[bucket] = part
+        return [
+            TimedLine(
+                file=file,
+                line=line,
+                hits=sum(part.hits for part in own.values()),
+                own_seconds=sum(part.own_seconds for part in own.values()),
+                seconds=sum(part.seconds for part in own.values()),
+                own_by_phase={phase: own[phase].own_seconds for phase in PHASES if phase in own},
+                by_phase={phase: own[phase].seconds for phase in PHASES if phase in own},
+            )
+            for (file, line), own in parts.items()
+        ]

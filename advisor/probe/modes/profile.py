@@ -4,25 +4,28 @@ import os
 from typing import Any
 
 from ...model.recording import Profiling
-from ..collector import CollectingRun
-from ..collectors.models import Models
-from ..hooks import machine
+from ..faults import safely
+from ..hooks import machine, matrix_rates
 from ..hooks.imports import when_imported
 from ..hooks.lines import Line, LineTracer
-from ..hooks.modules import ModuleTimer
+from ..hooks.module_names import ModuleNames
+from ..hooks.modules import ModuleMarks
 from ..hooks.stepping import Stepper
-from ..hooks.work import Work
+from ..hooks.work import Event, Work
 from ..orders import ProfileOrders
 from ..process.session import Session
 
 MOST_RANGES = 3000
+"""In a step. Beyond that, only lines that add to an autograd graph are marked."""
 
 
 class ProfileMode(Stepper):
     def __init__(self, session: Session, orders: ProfileOrders) -> None:
         super().__init__(session, orders)
         self.work = Work(session.loops)
-        self.models = CollectingRun(session.sites, self.work).use(Models)
+        self.work.before.append(self._begin)
+        self.work.after.append(self._end)
+        self.names = ModuleNames(session.sites)
         self.lines = LineTracer(session.sites)
         self.lines.on_line = self._mark_line
         self.active = orders.timed_steps
@@ -31,6 +34,9 @@ class ProfileMode(Stepper):
         self.line_range: Any = None
         self.ranges = self.recorded_steps = 0
         self.modules: Any = None
+        self.line: Line | None = None
+        self.nodes_made = 0
+        self.differentiable: set[Line | None] = set()
         when_imported("torch", self._take_over_profiler)
         self.start()
 
@@ -47,6 +53,24 @@ class ProfileMode(Stepper):
     def _range(self, name: str) -> Any:
         return self.work.torch.autograd.profiler.record_function(name).__enter__()
 
+    def _begin(self, event: Event) -> None:
+        if event.kind in ("forward", "loss"):
+            self.names.meet(event.subject)
+            if self.step_range:
+                self.modules.enter_outermost(event.subject, event.arguments)
+        elif event.kind == "backward" and self.step_range:
+            event.notes["range"] = self._range("advisor.backward")
+        elif event.kind == "data" and self.step_range:  # a model that a dataset calls is part of the wait for data
+            self.modules.active = False
+
+    def _end(self, event: Event) -> None:
+        if "range" in event.notes:
+            event.notes["range"].__exit__(None, None, None)
+        elif event.kind in ("forward", "loss") and self.step_range:
+            self.modules.leave_outermost(event.result)
+        elif event.kind == "data" and self.step_range:
+            self.modules.active = True
+
     def begin_step(self) -> None:
         if self.steps not in self.active:
             return
@@ -61,13 +85,9 @@ class ProfileMode(Stepper):
         activities = [torch.profiler.ProfilerActivity.CPU]
         if machine.used_gpus():
             activities.append(torch.profiler.ProfilerActivity.CUDA)
-        names: dict[int, str] = {}
-        for index, called in enumerate(self.models.called):
-            root = called.names[-1].name if called.names else f"{type(called.module).__name__}[{index}]"
-            names = {id(module): name for name, module in called.module.named_modules(prefix=root)} | names
-        self.modules = ModuleTimer(torch, names)
+        self.modules = ModuleMarks(torch, self.names.by_id)
         machine.synchronize()
-        self.profiler = self.ours(activities=activities)
+        self.profiler = self.ours(activities=activities, record_shapes=True)
         self.profiler.start()
         for gpu in machine.used_gpus():  # CUPTI's first launch is slow, and must not fall into a step
             torch.zeros(1, device=f"cuda:{gpu}").item()
@@ -92,20 +112,35 @@ class ProfileMode(Stepper):
     def _mark_line(self, line: Line | None) -> None:
         if self.line_range:
             self.line_range.__exit__(None, None, None)
+        nodes_made = self.work.torch.autograd._get_sequence_nr()
+        if nodes_made != self.nodes_made:
+            self.differentiable.add(self.line)
+        self.line, self.nodes_made = line, nodes_made
         self.ranges += 1
-        self.line_range = (
-            self._range(f"advisor.line {line[0]}:{line[1]}") if line and self.ranges < MOST_RANGES else None
-        )
+        is_marked = self.ranges < MOST_RANGES or line in self.differentiable
+        self.line_range = self._range(f"advisor.line {line[0]}:{line[1]}") if line and is_marked else None
 
     def result(self) -> Profiling:
         if not self.recorded_steps or not self.profiler:
-            return Profiling(modules=[])
+            return Profiling()
         self._close_ranges()
         profiler, self.profiler = self.profiler, None
         self.work.torch.autograd.profiler.profile.__exit__ = self.finish_legacy  # which `stop` relies on
         profiler.stop()
         profiler.export_chrome_trace(os.path.join(self.session.spec.folder, f"trace{self.session.rank}.json"))
-        return Profiling(modules=self.modules.per_step(self.recorded_steps))
+        called = self.modules.per_step(self.recorded_steps)
+        return Profiling(
+            modules=called + self.names.owners_of(called),
+            threads=None if machine.used_gpus() else self.work.torch.get_num_threads(),
+            **safely(self._rates, profiler) or {"no_rates": "the test products failed"},
+        )
+
+    def _rates(self, profiler: Any) -> dict[str, Any]:
+        if self.session.preview:
+            return {"no_rates": "the script is meant for a GPU, and ran on the CPU"}
+        if len(machine.used_gpus()) > 1 or self.names.devices() - {"cpu", "cuda"}:
+            return {"no_rates": "the step runs neither on the CPU nor on a single GPU"}
+        return {"rates": matrix_rates.measure(self.work.torch, matrix_rates.types_used(profiler))}
 
     def save_before_tail(self) -> None:
         if self.recorded_steps:

@@ -50,9 +50,8 @@ def slow_housekeeping(evidence: Evidence) -> Iterator[Problem]:
     space, which may be faster or slower than their real destination.
     """
     survey, plan = evidence.survey, evidence.plan
-    total = sum(line.own_seconds for line in survey.lines)
     for line in survey.lines:
-        share = line.own_seconds / total if total else 0.0
+        share = evidence.own_share(line.file, line.line)
         if share >= SMALLEST_STEP_SHARE and line.hits >= survey.timed_steps and (kind := _kind(evidence, line)):
             yield _problem(_site(line), kind, f"It takes {share:.0%} of every step.", evidence.cost(share))
     for line in survey.lines_between_steps:

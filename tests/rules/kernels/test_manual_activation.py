@@ -75,7 +75,8 @@ def test_near_misses_and_shared_values_are_left(lab):
             "gate = torch.sigmoid(x); y = x * gate; return y + gate",
         )
     )
-    alike = [line.model_copy(update={"own_seconds": 1, "seconds": 1}) for line in probe.evidence.survey.lines]
+    second = {"own_seconds": 1, "seconds": 1, "own_by_phase": {}, "by_phase": {}}
+    alike = [line.model_copy(update=second) for line in probe.evidence.survey.lines]
     (finding,) = probe.pretending({}, lines=alike).findings("manual-activation")
     assert finding.title.startswith("`silu` written") and len(finding.evidence) == 2
     assert "`gate` is also read" in finding.declined
