@@ -15,6 +15,13 @@ def step_share(evidence: Evidence, lines: Lines) -> float:
     return min(1.0, sum(evidence.line_share(file, (n for each, n in wanted if each == file)) for file in files))
 
 
+def share_with_backward(evidence: Evidence, lines: Lines) -> float:
+    """`step_share`, and the part of the backward pass that differentiates what the lines compute themselves."""
+    wanted = set(lines)
+    caused_ms = sum(line.backward_ms or 0 for line in evidence.profile.lines if (line.file, line.line) in wanted)
+    return min(1.0, step_share(evidence, wanted) + caused_ms / evidence.step_ms)
+
+
 def epoch_share_between_steps(evidence: Evidence, lines: Lines) -> float:
     """The lines' part of validation and the like, times the part of an epoch that is not steps."""
     plan, timed, wanted = evidence.plan, evidence.survey.lines_between_steps, set(lines)

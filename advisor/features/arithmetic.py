@@ -19,6 +19,7 @@ def arithmetic_of(profiling: Profiling, step_ms: float) -> Arithmetic:
         threads=profiling.threads,
         least_ms=least_ms,
         share=least_ms / step_ms,
+        is_bound=any(each.threads != profiling.threads for each in products),
     )
 
 

@@ -49,6 +49,8 @@ class MatrixRate(Record):
 
     precision: str
     flops_per_second: float
+    threads: int | None = None
+    """None on a GPU."""
 
 
 class Products(MatrixRate):
@@ -62,11 +64,13 @@ class Arithmetic(Record):
 
     products: list[Products] = []
     threads: int | None = None
-    """None on a GPU."""
+    """The script's. None on a GPU."""
     least_ms: float | None = None
     """What the products would take at those rates."""
     share: float | None = None
     """`least_ms` over the step's time."""
+    is_bound: bool = False
+    """One thread was faster than all of the script's, so the rates may be too low and the two figures too high."""
     not_measured: str | None = None
     """Why there are no figures."""
 

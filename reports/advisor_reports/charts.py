@@ -7,7 +7,7 @@ from itertools import groupby
 
 from advisor.model.profile import MemoryTrend, Phases
 from advisor.model.report import GateResult, Measurement, Report, Speedup, Trial
-from advisor_reports import formats, wording
+from advisor_reports import formats, modules, wording
 from advisor_reports.verdict import Headline
 
 MAX_POINTS = 200
@@ -99,6 +99,15 @@ def phase_rows(report: Report) -> list[PhaseRow]:
         PhaseRow(phase[0][0], phase[0][1], formats.times(*(ms for _, _, ms in phase)), phase[0][2] / (total or 1))
         for phase in zip(*steps, strict=True)
         if any(ms for _, _, ms in phase)
+    ]
+
+
+def module_bars(report: Report) -> list[tuple[modules.Part, list[Segment]]]:
+    parts = modules.parts_of(report)
+    longest = max((part.ms for part in parts), default=0)
+    return [
+        (part, stack([("forward", "Forward", part.forward_ms), ("backward", "Backward", part.backward_ms)], longest))
+        for part in parts
     ]
 
 

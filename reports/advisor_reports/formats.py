@@ -58,6 +58,12 @@ def size(count: float | None) -> str:
     return f"{count:.0f} B"
 
 
+def flops(count: float) -> str:
+    units = ("PFLOP", 1e15), ("TFLOP", 1e12), ("GFLOP", 1e9), ("MFLOP", 1e6), ("kFLOP", 1e3)
+    unit, length = next(((unit, length) for unit, length in units if count >= length * 0.9995), ("FLOP", 1))
+    return f"{number(count / length)} {unit}"
+
+
 def percent(share: float | None) -> str:
     if share is None:
         return NOT_MEASURED
@@ -76,6 +82,14 @@ def interval(measured: Speedup) -> str:
 
 def speedup(measured: Speedup | None) -> str:
     return f"{ratio(measured.estimate)} ({interval(measured)})" if measured else NOT_MEASURED
+
+
+def size_change(before: int, after: int) -> str:
+    return (
+        f"{'rose' if after > before else 'fell'} by {size(abs(after - before))}"
+        if after != before
+        else "stayed the same"
+    )
 
 
 def cost(measured: Cost, period: str) -> str:

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from advisor.model.report import Report
-from advisor_reports import charts, formats, going_on, listings, proof, trace_charts, verdict, wording
+from advisor_reports import charts, formats, going_on, listings, proof, scale, step, trace_charts, verdict, wording
 
 MAX_BYTES = 1_000_000
 
@@ -68,6 +68,7 @@ def _environment(limits: Limits) -> Environment:
     )
     environment.globals.update(charts=charts, trace_charts=trace_charts, listings=listings, limits=limits)
     environment.globals.update(formats=formats, going_on=going_on, proof=proof, verdict=verdict, wording=wording)
+    environment.globals.update(scale=scale, step=step)
     environment.filters.update(prose=prose, shell=shlex.join)
     return environment
 

@@ -1,6 +1,6 @@
 """The geometry of the pictures that only a profiler trace can give."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from advisor.model.trace import GpuProfile, Span, SpanKind, Timeline
 from advisor_reports import formats
@@ -27,9 +27,12 @@ class Lanes:
     legend: dict[SpanKind, str]
 
 
-def step_lanes(timeline: Timeline) -> Lanes:
+def step_lanes(timeline: Timeline, in_percent: bool = False) -> Lanes:
+    """`in_percent` is for a page whose other times are those of a step without the profiler."""
     spans = {"Host": timeline.host, "Syncs": timeline.syncs, "GPU": timeline.device, "Network": timeline.communication}
     clock = axis_up_to(timeline.step_ms, formats.milliseconds)
+    if in_percent:
+        clock = replace(clock, ticks=[(share, f"{share}%") for share in range(0, 101, 25)])
     lanes = {name: [_segment(span, clock) for span in _longest(lane)] for name, lane in spans.items() if lane}
     shown = {segment.kind for lane in lanes.values() for segment in lane}
     return Lanes(clock, lanes, {kind: label for kind, label in SPAN_KINDS.items() if kind in shown})
@@ -45,6 +48,10 @@ def _segment(span: Span, clock: Axis) -> Segment:
     # The briefest sync can still drain the queue, so it must stay visible.
     thinnest = 0.15 if span.kind == "sync" else 0.02
     return Segment(span.kind, label, span.ms, start, max(round(end - start, 2), thinnest))
+
+
+def busy_share(gpu: GpuProfile) -> float:
+    return gpu.busy_ms / (gpu.busy_ms + gpu.idle_ms or 1)
 
 
 def gpu_bar(gpu: GpuProfile) -> list[Segment]:

@@ -7,7 +7,7 @@ from typing import Literal
 from advisor.model.base import Effect
 from advisor.model.profile import MemoryTrend
 from advisor.model.report import GateResult, Measurement, Recommendation, Report
-from advisor_reports import formats
+from advisor_reports import formats, scale
 from advisor_reports.formats import counted
 
 Tone = Literal["good", "warning", "bad", "neutral"]
@@ -130,17 +130,17 @@ def _measured_figures(measured: Measurement | None) -> list[Figure]:
 def original_figures(report: Report) -> list[Figure]:
     if report.verification or (report.crash and report.summary.step_ms is None):
         return []
-    summary = report.summary
+    summary, (peak, gpu_peak) = report.summary, scale.original_peaks(report)
     steps = f"over {counted(summary.steps, 'step')}" if summary.steps else ""
     steps += " on the CPU" * report.preview
     figures = [
         Figure("Step time", formats.milliseconds(summary.step_ms), steps),
         Figure("Waiting for data", formats.percent(summary.loader_wait_share)),
         Figure("GPU busy", formats.percent(summary.gpu_busy_share)),
-        Figure("Peak memory", formats.size(summary.peak_memory_bytes)),
+        Figure("Peak memory", formats.size(peak)),
     ]
-    if summary.peak_gpu_memory_bytes is not None:
-        figures.append(Figure("Peak GPU memory", formats.size(summary.peak_gpu_memory_bytes)))
+    if gpu_peak is not None:
+        figures.append(Figure("Peak GPU memory", formats.size(gpu_peak)))
     return figures
 
 

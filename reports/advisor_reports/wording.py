@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from advisor.model.base import Effect, place
 from advisor.model.profile import MemoryTrend
 from advisor.model.report import Finding, Measurement, OptionalFix, Report, RuleState, Trial, TrialState, Verdict
-from advisor_reports import formats
+from advisor_reports import formats, scale
 from advisor_reports.verdict import EFFECTS, Headline, Tone
 
 MOST_RULES_NAMED = 10
@@ -152,10 +152,13 @@ def crash_message(traceback: str) -> str:
     return next((line for line in lines[1:] if line[:1].strip()), lines[0] if lines else "")
 
 
-def memory_peak(trend: MemoryTrend) -> str:
+def memory_peak(trend: MemoryTrend, report: Report) -> str:
     """Why the peak lies above the curve."""
-    counts = "within steps and with loaded libraries" if trend.device == "host" else "within steps"
-    return f"The curve is what stays between steps. The peak, {counts}, was {formats.size(trend.peak_bytes)}."
+    host, gpu = scale.original_peaks(report)
+    counts, peak = ("within steps and with loaded libraries", host) if trend.device == "host" else ("within steps", gpu)
+    if report.recommended and trend.growth_bytes_per_step:  # the curve is from a run of another length than the peak
+        return "The curve is what stays between steps."
+    return f"The curve is what stays between steps. The peak, {counts}, was {formats.size(peak or trend.peak_bytes)}."
 
 
 def timing(measured: Measurement) -> str:

@@ -15,6 +15,8 @@ SECONDS = 0.12
 SMALLEST_SIDE, LARGEST_SIDE = 128, 4096
 LONG_ENOUGH_SECONDS = 0.003
 """A product of twice the side takes eight times as long."""
+HELD_UP = 0.9
+"""Of one thread's rate. Two threads on one physical core reach about that rate, and no less."""
 TYPES = {
     "float": ("float32", "fp32"),
     "double": ("float64", "fp64"),
@@ -40,20 +42,33 @@ def types_used(profiler: Any) -> set[str]:
 def measure(torch: Any, keys: set[str]) -> dict[str, MatrixRate]:
     device = next((f"cuda:{gpu}" for gpu in machine.used_gpus()), "cpu")
     rates: dict[str, MatrixRate] = {}
-    by_precision: dict[str, float] = {}
+    by_precision: dict[str, MatrixRate] = {}
     for key in keys:
         dtype, precision = TYPES[key.removesuffix(IN_CUDNN)]
         if is_fp32_on_gpu := precision == "fp32" and device != "cpu":
             precision = "tf32" if _uses_tf32(torch, device, key.endswith(IN_CUDNN)) else precision
         if precision not in by_precision:
             with _tf32(torch, precision == "tf32") if is_fp32_on_gpu else contextlib.nullcontext():
-                by_precision[precision] = _best_rate(torch, device, getattr(torch, dtype))
-        if by_precision[precision]:
-            rates[key] = MatrixRate(precision=precision, flops_per_second=by_precision[precision])
+                by_precision[precision] = _rate(torch, device, getattr(torch, dtype), precision)
+        if by_precision[precision].flops_per_second:
+            rates[key] = by_precision[precision]
     return rates
 
 
-def _best_rate(torch: Any, device: str, dtype: Any) -> float:
+def _rate(torch: Any, device: str, dtype: Any, precision: str) -> MatrixRate:
+    threads = torch.get_num_threads() if device == "cpu" else None
+    best = _best_rate(torch, device, dtype, SECONDS)
+    if threads and threads > 1:  # threads that wait for a busy core can make a product a hundred times slower
+        torch.set_num_threads(1)
+        try:
+            alone = _best_rate(torch, device, dtype, SECONDS / 3)
+        finally:
+            torch.set_num_threads(threads)
+        best, threads = max(best, alone), 1 if best < HELD_UP * alone else threads
+    return MatrixRate(precision=precision, flops_per_second=best, threads=threads)
+
+
+def _best_rate(torch: Any, device: str, dtype: Any, for_seconds: float) -> float:
     """The best of several, since other programs can only slow a product. 0 if there was no memory for any."""
     best, side, left, right, result = 0.0, 0, None, None, None
     wanted, deadline = SMALLEST_SIDE, None
@@ -65,7 +80,7 @@ def _best_rate(torch: Any, device: str, dtype: Any) -> float:
                 right, result = left.clone(), left.clone()
             if deadline is None:  # the first product may load a library
                 _seconds(torch, left, right, result)
-                deadline = perf_counter() + SECONDS
+                deadline = perf_counter() + for_seconds
             seconds = _seconds(torch, left, right, result)
             best = max(best, 2 * side**3 / seconds)
             if seconds < LONG_ENOUGH_SECONDS:

@@ -136,7 +136,7 @@ def _is_costly(evidence: Evidence, loop: ElementLoop) -> bool:
 
 def _describe(evidence: Evidence, loop: ElementLoop) -> str:
     if share := step_share(evidence, loop.lines):
-        return f"The loop at {loop.site} takes {share:.0%} of a traced step."
+        return f"The loop at {loop.site} takes {share:.0%} of a step."
     count = sum(op.calls for op in loop.operations)
     return f"The loop at {loop.site} made {count:,} torch calls on single elements in a shortened run."
 
@@ -154,9 +154,10 @@ def _waits(evidence: Evidence) -> tuple[list[Site | None], list[str], float | No
     share = min(1.0, sum(call.idle_after_ms for call in reads) / (evidence.trace.step_ms or evidence.step_ms))
     if share < SMALLEST_SHARE:
         return [], [], None
+    unprofiled = min(1.0, evidence.step_ms / (evidence.trace.step_ms or evidence.step_ms))
     facts = [
         f"`{call.operator or call.call}`{f' at {call.site}' if call.site else ''} waits {call.calls:.3g} times a step, "
-        f"and the GPU then idles for {call.idle_after_ms:.2f} ms."
+        f"and the GPU then idles for {unprofiled * call.idle_after_ms:.2f} ms."
         for call in reads[:8]
     ]
     return [call.site for call in reads], facts, share

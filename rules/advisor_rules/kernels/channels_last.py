@@ -65,7 +65,7 @@ def channels_last(evidence: Evidence) -> Iterator[Problem]:
             site=_site(evidence, models[0]),
             title=f"`{models[0].name}` keeps its images channels-first",
             evidence=[f"Convolution, pooling and normalisation take about {share:.0%} of a step."],
-            cost=evidence.cost(share),
+            cost=evidence.cost(share, is_bound=True),
             fix=partial(_fix, evidence, models),
             expected_gain=0.25 * share,
         )

@@ -41,7 +41,7 @@ def cudnn_disabled(evidence: Evidence) -> Iterator[Problem]:
         site=switches[-1][0].site(switches[-1][1]) if switches else gpu_work.forward_site(evidence),
         title="cuDNN is switched off",
         evidence=seen if gpu else [*seen, "It costs time on a GPU only, and that was not measured."],
-        cost=evidence.cost(gpu_work.share_of_step(evidence, gpu.backends.native_ms)) if gpu else Cost(),
+        cost=evidence.cost(gpu_work.share_of_step(evidence, gpu.backends.native_ms), is_bound=True) if gpu else Cost(),
         fix=partial(_switch_on, evidence, switches),
         expected_gain=0.5 if gpu else 0,
     )

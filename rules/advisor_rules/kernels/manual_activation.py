@@ -9,7 +9,7 @@ import libcst as cst
 import numpy as np
 
 from advisor.analysis import Assumption, CallsTorch, Place, SetOnce, require
-from advisor.analysis.line_costs import matters, step_share
+from advisor.analysis.line_costs import matters, share_with_backward, step_share
 from advisor.analysis.recorded_calls import RecordedCalls
 from advisor.analysis.variables import changed_in, contains, names_in, number, readers
 from advisor.engine import Declined, Edit, Evidence, Fix, Problem, rule
@@ -68,7 +68,8 @@ def manual_activation(evidence: Evidence) -> Iterator[Problem]:
     """
     files = sorted({op.site.file for op in evidence.survey.operations if op.name in TELLTALES})
     matches = [match for file in files for match in _matches(RecordedCalls(evidence, evidence.project.source(file)))]
-    share = step_share(evidence, (line for match in matches for line in match.lines))
+    lines = [line for match in matches for line in match.lines]
+    share = step_share(evidence, lines)
     if matches and matters(evidence, share, SMALLEST_FORWARD_SHARE):
         matches.sort(key=lambda match: -step_share(evidence, match.lines))
         sites = [match.formula.source.site(match.formula.root) for match in matches]
@@ -82,7 +83,7 @@ def manual_activation(evidence: Evidence) -> Iterator[Problem]:
                 ),
                 f"In the forward pass alone, these lines take {share:.0%} of a step.",
             ],
-            cost=evidence.cost(share),
+            cost=evidence.cost(share_with_backward(evidence, lines), is_bound=True),
             fix=partial(_fix, evidence, matches),
             expected_gain=min(0.6, 1.5 * share),
         )

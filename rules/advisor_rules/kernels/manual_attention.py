@@ -5,7 +5,7 @@ from functools import partial
 import libcst as cst
 
 from advisor.analysis import Assumption, CallsTorch, DifferentiatedOnce, OnlyCalled, Place, Program, require
-from advisor.analysis.line_costs import matters, step_share
+from advisor.analysis.line_costs import matters, share_with_backward, step_share
 from advisor.analysis.recorded_calls import RecordedCalls
 from advisor.analysis.variables import (
     assigned_name,
@@ -53,7 +53,8 @@ def manual_attention(evidence: Evidence) -> Iterator[Problem]:
         calls = RecordedCalls(evidence, source)
         products = (product_at(calls, node) for node in (*source.find(cst.BinaryOperation), *source.find(cst.Call)))
         found += [(source, chain) for product in products if product and (chain := follow(calls, product))]
-    share = step_share(evidence, (line for each in found for line in _lines(*each)))
+    lines = [line for each in found for line in _lines(*each)]
+    share = step_share(evidence, lines)
     if found and matters(evidence, share, SMALLEST_FORWARD_SHARE):
         sizes = [(s.site(c.scores.node), c.scores.made.output.shape) for s, c in found if c.scores.made.output]
         yield Problem(
@@ -63,7 +64,7 @@ def manual_attention(evidence: Evidence) -> Iterator[Problem]:
                 *(f"The scores at {site} are a {' x '.join(map(str, shape))} tensor." for site, shape in sizes),
                 f"In the forward pass alone, these lines take {share:.0%} of a step.",
             ],
-            cost=evidence.cost(share),
+            cost=evidence.cost(share_with_backward(evidence, lines), is_bound=True),
             fix=partial(_fix, evidence, found),
             expected_gain=min(0.7, 1.2 * share),
         )

@@ -50,7 +50,7 @@ def unfused_optimizer(evidence: Evidence) -> Iterator[Problem]:
             site=slow[0].stack[0],
             title=_title(evidence, slow[0]),
             evidence=[f"The update takes {share:.0%} of a step, for {sum(each.tensors for each in slow)} tensors."],
-            cost=evidence.cost(share),
+            cost=evidence.cost(share, is_bound=True),
             fix=partial(_fuse, evidence, slow),
             expected_gain=share * (0.7 if _better_form(evidence, slow[0]) == "fused" else 0.2),
         )
