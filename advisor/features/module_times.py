@@ -34,7 +34,7 @@ def pass_times(breakdown: Breakdown, step_ms: float) -> tuple[float, float]:
 
 
 def divide(ms: float, parts: dict[str, Spent]) -> dict[str, float]:
-    """The profiler slows the host and not the kernels. So each part keeps its kernels, and host time shares the rest."""
+    """The profiler slows the host and not the kernels. So each part keeps its kernels, and the host shares the rest."""
     total = _total(parts)
     on_device = min(ms, total.device_ms)
     per_device_ms, per_host_ms = on_device / (total.device_ms or 1), (ms - on_device) / (total.host_ms or 1)

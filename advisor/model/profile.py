@@ -106,7 +106,7 @@ class Profile(Record):
     models: list[ModelSummary] = []
     memory: list[MemoryTrend] = []
     trace: TraceProfile | None = None
-    """Operators, and on a GPU kernels, copies and syncs. Its times are those of the profiled steps, which are slower."""
+    """Operators, and on a GPU kernels, copies and syncs. Its times are the profiled steps', which are slower."""
 
 
 class ModelProfile(Record):

@@ -175,6 +175,8 @@ class Cost(Record):
     share: float | None = None
     """Of a step's time."""
     ms_per_step: float | None = None
+    epoch_share: float | None = None
+    """Where it also arises between steps."""
     bytes: int | None = None
     is_bound: bool = False
     """The most that a fix could win back, as opposed to time spent."""

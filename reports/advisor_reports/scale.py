@@ -13,7 +13,7 @@ R = TypeVar("R", bound=Record)
 
 
 def original_peaks(report: Report) -> tuple[int | None, int | None]:
-    """On the host and on the GPU. With a patch they are from its confirmation, like the peaks that they stand beside."""
+    """On the host and on the GPU. With a patch they are from its confirmation, like the peaks beside them."""
     summary = report.summary
     if not report.recommended:
         return summary.peak_memory_bytes, summary.peak_gpu_memory_bytes

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from advisor.analysis.threads import MACHINE_SPECIFIC, set_threads
-from advisor.engine import Cost, Declined, Evidence, Fix, NotMeasured, Problem, rule
+from advisor.engine import Declined, Evidence, Fix, NotMeasured, Problem, rule
 from advisor.model.recording import Loader
 from advisor_rules.data import _workers
 from advisor_rules.data._datasets import breakdown, wait_share, waits_on_io
@@ -55,11 +55,12 @@ def _stall(evidence: Evidence, stalled: list[int], share: float) -> Problem:
         lines.append(f"Starting the workers takes {1000 * loader.start_seconds:.0f} ms in each epoch.")
     fetch = loader.dataset.fetch if loader.dataset else None
     overlaps = not evidence.on_cpu or not fetch or waits_on_io(fetch) or (evidence.environment.cores or 1) > 4
+    in_steps = evidence.cost(min(1.0, evidence.phase_share("data")))
     return Problem(
         site=loader.stack[0] if loader.stack else evidence.step_site,
         title="The model waits for the loader",
         evidence=lines,
-        cost=Cost(share=share, ms_per_step=1000 * evidence.plan.loops[evidence.plan.step].data_seconds),
+        cost=in_steps.model_copy(update={"epoch_share": share if evidence.plan.epoch_seconds else None}),
         fix=partial(_alternatives, evidence, stalled),
         expected_gain=share if overlaps else share / 3,
     )
