@@ -10,9 +10,8 @@ from advisor.gather.holding import holding_setup
 from advisor.gather.probing import Prober
 from advisor.launch.launcher import PRELOADABLE
 from advisor.model.job import Job, Tier
-from advisor.model.profile import ModuleTime
 from advisor.model.record import Record
-from advisor.model.recording import Survey
+from advisor.model.recording import Profiling, Survey
 from advisor.model.scouting import Plan, Scouting
 from advisor.model.trace import TraceProfile
 
@@ -34,7 +33,7 @@ class Stages(Record):
     lessons: Lessons
     scouting: Scouting
     survey: Survey | None = None
-    profile: tuple[list[ModuleTime], TraceProfile | None] | None = None
+    profile: tuple[Profiling, TraceProfile | None] | None = None
 
     @property
     def files(self) -> list[str]:
@@ -72,7 +71,7 @@ class StagedProber(Prober):
                 self.progress("Running the set-up, for the trials to start from")
         return self.stages.survey, plan
 
-    def profile(self, plan: Plan, keep_as: Path) -> tuple[list[ModuleTime], TraceProfile | None]:
+    def profile(self, plan: Plan, keep_as: Path) -> tuple[Profiling, TraceProfile | None]:
         if not (self.stages and self.stages.profile):
             profile = super().profile(plan, keep_as)
             self._end_stage(profile=profile)

@@ -10,7 +10,18 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from advisor.model.report import Report
-from advisor_reports import charts, formats, going_on, listings, proof, scale, step, trace_charts, verdict, wording
+from advisor_reports import (
+    charts,
+    formats,
+    going_on,
+    listings,
+    proof,
+    scale,
+    step_figures,
+    trace_charts,
+    verdict,
+    wording,
+)
 
 MAX_BYTES = 1_000_000
 
@@ -68,7 +79,7 @@ def _environment(limits: Limits) -> Environment:
     )
     environment.globals.update(charts=charts, trace_charts=trace_charts, listings=listings, limits=limits)
     environment.globals.update(formats=formats, going_on=going_on, proof=proof, verdict=verdict, wording=wording)
-    environment.globals.update(scale=scale, step=step)
+    environment.globals.update(scale=scale, step_figures=step_figures)
     environment.filters.update(prose=prose, shell=shlex.join)
     return environment
 

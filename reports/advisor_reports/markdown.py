@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from advisor.model.report import Report
-from advisor_reports import formats, going_on, proof, step, verdict, wording
+from advisor_reports import formats, going_on, proof, step_figures, verdict, wording
 
 # A GitHub comment holds 65,536 characters.
 MAX_ITEMS = 12
@@ -31,7 +31,7 @@ def _summary(report: Report) -> Iterator[str]:
         yield _block(wording.crash_message(report.crash), "text")
     if figures := verdict.key_figures(report):
         yield _table(figures)
-    if statements := proof.statements(report) + step.statements(report):
+    if statements := proof.statements(report) + step_figures.statements(report):
         yield _list([f"**{label}:** {_prose(text)}" for label, text in statements])
 
 

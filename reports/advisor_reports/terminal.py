@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from advisor.model.report import Report
-from advisor_reports import formats, going_on, proof, step, verdict, wording
+from advisor_reports import formats, going_on, proof, step_figures, verdict, wording
 
 MAX_FINDINGS = 6
 MAX_NOTES = 5
@@ -39,7 +39,7 @@ def _summary(report: Report) -> Iterator[Text]:
     if patch := report.recommended:
         style = "yellow" if patch.effect == "precision" else ""
         yield Text(f"  {'Result':<22}") + _text(wording.effect(patch.effect), style)
-    for label, text in proof.statements(report) + step.statements(report):
+    for label, text in proof.statements(report) + step_figures.statements(report):
         yield Text(f"  {label:<21} ") + _text(text)
 
 
