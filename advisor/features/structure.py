@@ -1,9 +1,11 @@
 """Works out which loop is the step, which is the epoch, and after how many steps the work repeats."""
 
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, median
 
+from advisor.features.spans import Node, tree_of
 from advisor.model.scouting import (
     LIBRARY_LOOP,
     TRAINER_LOOPS,
@@ -19,6 +21,9 @@ from advisor.model.scouting import (
 WARM_UP_STEPS = 2
 BRIEF_LOOP_SECONDS = 0.05
 """Cutting a loop may break the script, which is not worth risking for less than this."""
+ALIKE_LENGTHS = 1.1
+"""Folds differ by a batch or so. Episodes differ by more, and the first ones do not tell how long the job is."""
+_NAMES_A_RUN = re.compile("seed|fold|trial", re.IGNORECASE)
 
 
 def plan_from(scouting: Scouting, uncut_loops: set[str]) -> Plan | None:
@@ -45,6 +50,8 @@ def plan_from(scouting: Scouting, uncut_loops: set[str]) -> Plan | None:
     }
     idle = loops[step].idle if kind != "forward" and loops[step].idle >= cycle else 0
     regular = bool(epoch and plans[step].length and plans[epoch].length != 1 and not idle and plans[step].may_cut)
+    tree = tree_of(scouting.timeline, step, kind != "forward") if scouting.timeline and not scouting.error else None
+    training = [node for node in tree.walk() if node.holds_steps] if tree else []
     return Plan(
         kind="optimizer" if kind == "update" else "manual update" if kind == "backward" else "inference",
         step=step,
@@ -59,7 +66,8 @@ def plan_from(scouting: Scouting, uncut_loops: set[str]) -> Plan | None:
         epoch_seconds=_epoch_seconds(loops, _within(epoch, plans, scouting.paths), epoch, tunes)
         if regular and epoch
         else None,
-        job_steps=_job_steps(scouting, loops[step], plans[step], plans[epoch] if epoch else None),
+        job_steps=_library_steps(scouting) if step == LIBRARY_LOOP else _job_steps(training),
+        runs=_runs(training, epoch),
         uncut_loops=sorted(uncut_loops),
         compiles=scouting.compiles,
         tunes_each_shape=tunes,
@@ -90,10 +98,16 @@ def _step_nest(paths: list[WorkPath], kind: str, loops: dict[str, Loop], crashed
 def _epoch_loop(nest: list[str], paths: list[WorkPath], loops: dict[str, Loop]) -> str | None:
     """The outermost loop with other work in it, such as rollouts, else the nearest whose iterations are alike."""
     for outer, inner in pairwise(nest):
-        if _length(loops[outer]) != 1 and any(outer in path.loops and inner not in path.loops for path in paths):
+        has_other_work = any(outer in path.loops and inner not in path.loops for path in paths)
+        if has_other_work and _length(loops[outer]) != 1 and not _starts_afresh(outer, loops[outer]):
             return outer
     alike = (key for key in reversed(nest[:-1]) if len({bool(i.work.backwards) for i in loops[key].iterations}) == 1)
     return next(alike, nest[-2] if len(nest) > 1 else None)
+
+
+def _starts_afresh(key: str, loop: Loop) -> bool:
+    """Whether each iteration is a run of its own, as with seeds, folds and a search over settings."""
+    return loop.optimizers >= len(loop.iterations) or bool(_NAMES_A_RUN.search(key.split("|")[-2]))
 
 
 def _role(key: str, nest: list[str], epoch: str | None, paths: list[WorkPath]) -> Role | None:
@@ -135,10 +149,28 @@ def _length(loop: Loop) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def _job_steps(scouting: Scouting, seen: Loop, step: LoopPlan, epoch: LoopPlan | None) -> int | None:
-    if step.length and (epoch is None or epoch.length):
-        return step.length * (epoch.length or 1 if epoch else 1)
-    return seen.idle + len(seen.iterations) if scouting.ended == "completed" and not scouting.cut else None
+def _job_steps(training: list[Node]) -> int | None:
+    """`training` holds the passes of the step loop, and those of the loops around it."""
+    passes = [node for node in training if node.is_step]
+    if not passes or any(node.is_open_ended for node in training):
+        return None
+    lengths = [node.length for node in passes]
+    if max(lengths) > ALIKE_LENGTHS * min(lengths) + 1 and any(node.weight > 1 for node in passes):
+        return None
+    return round(sum(node.weight * node.length for node in passes))
+
+
+def _library_steps(scouting: Scouting) -> int | None:
+    """Nothing tells the length of a loop in installed code, so it has to have been seen to its end."""
+    if scouting.ended != "completed" or scouting.cut:
+        return None
+    return sum(path.update if scouting.optimizers else path.backward for path in scouting.paths)
+
+
+def _runs(training: list[Node], epoch: str | None) -> float | None:
+    passes = [node for node in training if node.span.key == epoch]
+    around = (each for node in passes if node.parent for each in node.parent.lineage())
+    return None if any(node.is_open_ended for node in around) else sum(node.weight for node in passes) or 1
 
 
 def _of_training(iterations: list[Iteration]) -> list[Iteration]:

@@ -1,5 +1,6 @@
 """Where the original script spends time and memory. Times are per step, and None means unknown."""
 
+from .ledger import Ledger
 from .record import Record
 from .trace import TraceProfile
 
@@ -99,6 +100,8 @@ class MemoryTrend(Record):
 
 
 class Profile(Record):
+    ledger: Ledger | None = None
+    """Of the whole job."""
     phases: Phases | None = None
     lines: list[LineTime] = []
     modules: list[ModuleTime] = []

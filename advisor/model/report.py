@@ -222,7 +222,7 @@ class Recommendation(Record):
     phases_after: Phases | None = None
     job_seconds_before: float | None = None
     job_seconds_after: float | None = None
-    """The whole job, projected from the measured times where its length is known."""
+    """The measured times multiplied by the job's length, where that is known. The ledger adds set-up and the rest."""
 
 
 class OptionalFix(Record):

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from .base import Site
 from .record import Record
+from .timeline import Timeline
 
 LIBRARY_LOOP = "library"
 """The key of a loop in installed code, of which only the updates are seen."""
@@ -43,6 +44,8 @@ class WorkCount(NamedTuple):
 
 class Iteration(Record):
     index: int
+    start: float = 0
+    """On the timeline."""
     seconds: float
     work: WorkCount
     phases: dict[str, float]
@@ -70,6 +73,8 @@ class Loop(Record):
     """Iterations before the first backward pass."""
     iterations: list[Iteration]
     passes: list[LoopPass]
+    optimizers: int = 0
+    """How many were made within it."""
 
 
 class WorkPath(Record):
@@ -110,6 +115,7 @@ class Scouting(Outcome):
     first_work_time: float | None
     setup: list[Stretch] = []
     """In order, up to the first call of a model, backward pass or update. The last one is where that came."""
+    timeline: Timeline | None = None
 
 
 class Snapshot(Outcome):
@@ -148,6 +154,9 @@ class Plan(Record):
     steady: list[Iteration]
     epoch_seconds: float | None
     job_steps: int | None
+    """Over all seeds, folds and epochs."""
+    runs: float | None = 1
+    """How often the loop over epochs is gone through, as once for each seed."""
     lead_in: str | None = None
     """The step loop, where whole epochs pass before it is first entered, as while a replay buffer fills."""
     uncut_loops: list[str] = []
@@ -172,7 +181,13 @@ class Plan(Record):
 
     @property
     def epochs(self) -> int | None:
+        """Of one run."""
         return self.loops[self.epoch].length if self.epoch else None
+
+    @property
+    def job_epochs(self) -> int | None:
+        """Over all seeds and folds."""
+        return round(self.epochs * self.runs) if self.epochs and self.runs else None
 
 
 class Timing(Outcome):

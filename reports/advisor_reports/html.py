@@ -14,6 +14,7 @@ from advisor_reports import (
     charts,
     formats,
     going_on,
+    ledger,
     listings,
     proof,
     scale,
@@ -79,7 +80,7 @@ def _environment(limits: Limits) -> Environment:
     )
     environment.globals.update(charts=charts, trace_charts=trace_charts, listings=listings, limits=limits)
     environment.globals.update(formats=formats, going_on=going_on, proof=proof, verdict=verdict, wording=wording)
-    environment.globals.update(scale=scale, step_figures=step_figures)
+    environment.globals.update(ledger=ledger, scale=scale, step_figures=step_figures)
     environment.filters.update(prose=prose, shell=shlex.join)
     return environment
 

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from advisor.model.report import Report
-from advisor_reports import formats, going_on, proof, step_figures, verdict, wording
+from advisor_reports import formats, going_on, ledger, proof, step_figures, verdict, wording
 
 # A GitHub comment holds 65,536 characters.
 MAX_ITEMS = 12
@@ -17,7 +17,14 @@ _MENTION = re.compile(r"@(?=\w)")
 
 
 def render_markdown(report: Report, folder: str) -> str:
-    sections = [_summary(report), _patch(report, folder), _findings(report), _opt_ins(report, folder), _notes(report)]
+    sections = [
+        _summary(report),
+        _ledger(report),
+        _patch(report, folder),
+        _findings(report),
+        _opt_ins(report, folder),
+        _notes(report),
+    ]
     return "\n\n".join(block for section in sections for block in section) + "\n"
 
 
@@ -39,6 +46,18 @@ def _table(figures: list[verdict.Figure]) -> str:
     cells = [f"**{_prose(figure.value)}**" + (f" ({figure.note})" if figure.note else "") for figure in figures]
     rows = [[figure.label for figure in figures], ["---"] * len(figures), cells]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _ledger(report: Report) -> Iterator[str]:
+    if books := report.profile.ledger:
+        yield f"**{ledger.title(books, report)}.** {' '.join(ledger.notes(books))}"
+        rows = [["Part", "Time", "Share", "Dearest lines"], ["---", "---:", "---:", "---"]]
+        for row in ledger.rows(books):
+            # In a table, a bar ends the cell even within code.
+            lines = (f"{_code(line.place[-120:])} ({line.time})".replace("|", "\\|") for line in row.lines[:3])
+            label = f"{row.label} ({row.count})" if row.count else row.label
+            rows.append([label, row.time, _escape(row.percent), ", ".join(lines)])
+        yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _patch(report: Report, folder: str) -> Iterator[str]:

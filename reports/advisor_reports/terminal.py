@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from advisor.model.report import Report
-from advisor_reports import formats, going_on, proof, step_figures, verdict, wording
+from advisor_reports import formats, going_on, ledger, proof, step_figures, verdict, wording
 
 MAX_FINDINGS = 6
 MAX_NOTES = 5
@@ -17,7 +17,14 @@ _COLOURS: dict[verdict.Tone, str] = {"good": "green", "warning": "yellow", "bad"
 
 
 def print_verdict(report: Report, folder: str, console: Console) -> None:
-    blocks = [_summary(report), _findings(report), _opt_ins(report, folder), _notes(report), _next(report, folder)]
+    blocks = [
+        _summary(report),
+        _ledger(report),
+        _findings(report),
+        _opt_ins(report, folder),
+        _notes(report),
+        _next(report, folder),
+    ]
     for lines in filter(None, map(list, blocks)):
         console.print()
         for line in lines:
@@ -41,6 +48,21 @@ def _summary(report: Report) -> Iterator[Text]:
         yield Text(f"  {'Result':<22}") + _text(wording.effect(patch.effect), style)
     for label, text in proof.statements(report) + step_figures.statements(report):
         yield Text(f"  {label:<21} ") + _text(text)
+
+
+def _ledger(report: Report) -> Iterator[Text]:
+    if not (books := report.profile.ledger):
+        return
+    yield _text(ledger.title(books, report), "bold")
+    rows = ledger.rows(books)
+    width = max(len(row.time) for row in rows)
+    for row in rows:
+        places = ", ".join(formats.short_place(line.place, 30) for line in row.lines[:2])
+        about = [_text(row.count, "dim"), _text(places, "cyan", 80)]
+        line = Text("  ").join([Text(f"  {row.label:<22}{row.time:>{width}}  {row.percent:>5}"), *filter(None, about)])
+        line.rstrip()
+        yield line
+    yield _text(" ".join(ledger.notes(books)), "dim")
 
 
 def _findings(report: Report) -> Iterator[Text]:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from advisor.model.base import Effect
+from advisor.model.ledger import Ledger
 from advisor.model.profile import MemoryTrend
 from advisor.model.report import GateResult, Measurement, Recommendation, Report
-from advisor_reports import formats, scale
+from advisor_reports import formats, ledger, scale
 from advisor_reports.formats import counted
 
 Tone = Literal["good", "warning", "bad", "neutral"]
@@ -111,7 +112,7 @@ def key_figures(report: Report) -> list[Figure]:
     if patch.gain == "memory":
         return memory + leak
     speedup = Figure("Speed-up", formats.ratio(patch.speedup.estimate), f"interval {formats.interval(patch.speedup)}")
-    return [speedup, *memory, *_job_figures(patch), *leak[-1:]]
+    return [speedup, *memory, *_job_figures(patch, report.profile.ledger), *leak[-1:]]
 
 
 def _measured_figures(measured: Measurement | None) -> list[Figure]:
@@ -144,12 +145,27 @@ def original_figures(report: Report) -> list[Figure]:
     return figures
 
 
-def _job_figures(patch: Recommendation) -> list[Figure]:
+def job_seconds(patch: Recommendation, books: Ledger | None) -> tuple[float, float] | None:
+    """Without the patch and with it. The speed-up is applied only to the part of the ledger that was timed."""
+    before, after, measured = patch.job_seconds_before, patch.job_seconds_after, patch.measurement
+    if before is None or after is None or (books and books.scope != "job"):
+        return None
+    if not books:
+        return before, after
+    in_epochs = books.seconds - books.seconds_of("setup", "after")
+    timed = min(before, books.seconds_of("steps", "data") if measured.unit == "step" else in_epochs)
+    saved = timed * (1 - measured.after_ms / measured.before_ms) - max(0, measured.one_off_seconds)
+    return books.seconds, books.seconds - saved
+
+
+def _job_figures(patch: Recommendation, books: Ledger | None) -> list[Figure]:
     figures = []
-    before, after = patch.job_seconds_before, patch.job_seconds_after
-    if before is not None and after is not None:
+    if job := job_seconds(patch, books):
+        before, after = job
         change = f"{formats.seconds(abs(before - after))} {'less' if after <= before else 'more'}"
-        was, now = formats.times(before * 1e3, after * 1e3)
+        bound = books.bound if books else None
+        was, now = (ledger.bounded(time, bound) for time in formats.times(before * 1e3, after * 1e3))
+        change = ledger.bounded(change, None if bound == "at least" else bound)
         figures.append(Figure("Whole job, projected", change, f"{now}, was {was}"))
     if (one_off := patch.measurement.one_off_seconds) >= NOTABLE_START_UP_SECONDS:
         figures.append(Figure("Start-up", f"{formats.seconds(one_off)} more", "once a run"))

@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sized
+from functools import partial
 from typing import Any
 
+from ..hooks import chores
 from ..hooks.imports import wrap
 from ..spec import Spec
 from .followed import COUNTERS, EPOCH, STEP, Followed, evaluation_key, must_reach_everything, watched
+
+EVALUATING, SAVING = "trainer|evaluating", "trainer|saving"
 
 
 def follow(spec: Spec, module: Any) -> None:
@@ -17,6 +21,42 @@ def follow(spec: Spec, module: Any) -> None:
     wrap(module.CallbackHandler, "on_step_end")(training.end_step)
     wrap(module.CallbackHandler, "on_epoch_end")(training.end_epoch)
     wrap(module.CallbackHandler, "on_train_end")(training.end)
+    if spec.mode == "scout":
+        wrap(module.Trainer, "_evaluate" if hasattr(module.Trainer, "_evaluate") else "evaluate")(_time_evaluation)
+        wrap(module.Trainer, "_save_checkpoint")(_time_saving)
+
+
+def _time_evaluation(evaluate: Any, *args: Any, **kwargs: Any) -> Any:
+    with chores.timed(EVALUATING, "evaluation"):
+        return evaluate(*args, **kwargs)
+
+
+def _time_saving(save: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    with chores.timed(SAVING, "saving", is_optional=trainer.args.save_strategy == "best"):
+        return save(trainer, *args, **kwargs)
+
+
+def _expect_chores(args: Any, state: Any) -> None:
+    """The last step is followed by each of them too."""
+    if args.eval_strategy == "steps":
+        chores.expect(EVALUATING, "evaluation", EPOCH, _times(state, state.eval_steps))
+    if args.save_strategy == "steps":
+        chores.expect(SAVING, "saving", EPOCH, _times(state, state.save_steps))
+
+
+def _times(state: Any, every: int) -> int:
+    return int(math.ceil(state.max_steps / every) - state.global_step // every) if every > 0 else 0
+
+
+def _rehearse_chores(trainer: Any, do_what_is_due: Any) -> None:
+    for key, flag in ((EVALUATING, "should_evaluate"), (SAVING, "should_save")):
+        if chores.needs_rehearsal(key):
+            kept = dict(vars(trainer.state)), dict(vars(trainer.control))
+            setattr(trainer.control, flag, True)
+            with chores.rehearsal():
+                do_what_is_due()
+            vars(trainer.state).update(kept[0])
+            vars(trainer.control).update(kept[1])
 
 
 class _Training:
@@ -30,7 +70,7 @@ class _Training:
     def train(self, train: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         self.saved = False
         # On the instance, since subclasses replace this method.
-        wrap(trainer, "_maybe_log_save_evaluate")(lambda chores, *a, **k: self._after_chores(trainer, chores(*a, **k)))
+        wrap(trainer, "_maybe_log_save_evaluate")(partial(self._do_chores, trainer))
         try:
             return train(trainer, *args, **kwargs)
         finally:
@@ -43,6 +83,7 @@ class _Training:
             self.updates_left = state.max_steps - state.global_step
             self.epochs = Followed(self.spec, EPOCH, math.ceil(self.updates_left / per_epoch))
             self.epochs.advance()
+            _expect_chores(args, state)
         COUNTERS[STEP] = [state]
         control = begin(handler, args, state, *rest, **kwargs)
         self.steps, self.evaluated = Followed(self.spec, STEP, min(per_epoch, self.updates_left)), False
@@ -71,8 +112,11 @@ class _Training:
         self.epoch_is_over = True
         return control
 
-    def _after_chores(self, trainer: Any, result: Any) -> Any:
+    def _do_chores(self, trainer: Any, do_what_is_due: Any, /, *args: Any, **kwargs: Any) -> Any:
         """An epoch ends after its logging, evaluation and saving."""
+        result = do_what_is_due(*args, **kwargs)
+        if self.epoch_is_over:
+            _rehearse_chores(trainer, partial(do_what_is_due, *args, **kwargs))
         if self.epoch_is_over and self.epochs:
             self.epoch_is_over = False
             if trainer.control.should_training_stop:

@@ -4,6 +4,8 @@ import math
 import os
 from typing import Any
 
+from ..faults import safely
+from ..hooks import chores
 from ..hooks.imports import wrap
 from ..process.channel import Channel, Message
 from ..spec import Spec
@@ -11,6 +13,7 @@ from .followed import COUNTERS, EPOCH, STEP, Followed, evaluation_key, must_reac
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 FABRIC_PACKAGES = ("lightning.fabric", "lightning_fabric")
+VALIDATING = "trainer|validating"
 
 
 def follow(spec: Spec, package: Any) -> None:
@@ -36,6 +39,44 @@ def follow(spec: Spec, package: Any) -> None:
         wrap(owner, "reset")(evaluation.begin)
         wrap(*step)(evaluation.step)
         wrap(owner, "on_run_end")(evaluation.end)
+        if spec.mode == "scout" and owner is evaluations:
+            wrap(owner, "run")(evaluation.time)
+    if spec.mode == "scout":
+        wrap(package.callbacks.ModelCheckpoint, "_save_checkpoint")(_time_saving)
+
+
+def _time_saving(save: Any, saver: Any, trainer: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    is_last = saver.CHECKPOINT_NAME_LAST in os.path.basename(path)
+    key = _saving_key(saver, is_last and saver.save_last)
+    with chores.timed(key, "saving", is_optional=saver.monitor is not None and saver.save_top_k > 0 and not is_last):
+        return save(saver, trainer, path, *args, **kwargs)
+
+
+def _saving_key(saver: Any, is_last: bool) -> str:
+    return f"trainer|saving|{saver.state_key}|{bool(is_last)}"
+
+
+def _expect_chores(trainer: Any) -> None:
+    epochs = _epochs_left(trainer)
+    batches = min(epochs * trainer.num_training_batches, _batches_left(trainer))
+    if not math.isfinite(batches) or not math.isfinite(trainer.num_training_batches):
+        return
+    every, every_epochs = trainer.val_check_batch, trainer.check_val_every_n_epoch
+    validations = 0
+    if trainer.enable_validation and every and math.isfinite(every):
+        whole_epochs, rest = divmod(batches, trainer.num_training_batches)
+        in_epochs = whole_epochs // (every_epochs or 1) * (trainer.num_training_batches // every) + rest // every
+        validations = int(in_epochs if every_epochs else batches // every)
+        chores.expect(VALIDATING, "evaluation", EPOCH, validations)
+    for saver in (each for each in trainer.checkpoint_callbacks if hasattr(each, "_every_n_train_steps")):
+        if saver._every_n_train_steps:
+            saves = batches // trainer.accumulate_grad_batches // saver._every_n_train_steps
+        elif saver._every_n_epochs:
+            saves = (epochs if saver._should_save_on_train_epoch_end(trainer) else validations) // saver._every_n_epochs
+        else:
+            continue
+        for is_last in [False] * bool(saver.save_top_k) + [True] * (saver.save_last is True):
+            chores.expect(_saving_key(saver, is_last), "saving", EPOCH, int(saves))
 
 
 def ask_for_ranks(spec: Spec, module: Any) -> None:
@@ -76,6 +117,8 @@ class _Fit:
                 self.epochs.close()
 
     def begin_epoch(self, begin: Any, loop: Any) -> None:
+        if not self.epochs and self.spec.mode == "scout":
+            safely(_expect_chores, loop.trainer)
         self.epochs = self.epochs or Followed(self.spec, EPOCH, _epochs_left(loop.trainer))
         if not self.epochs.advance():
             raise StopIteration  # which Lightning takes for the end of the loop
@@ -110,6 +153,11 @@ class _Fit:
         if not self.steps.is_open and must_reach_everything(self.spec):
             self.owes_validation = loop.trainer.enable_validation
         validate_if_due(loop, *args, **kwargs)
+        if self.steps.was_cut and chores.needs_rehearsal(VALIDATING):
+            loop.trainer.validating = True
+            with chores.rehearsal():
+                loop.val_loop.run()
+            loop.trainer.training = True
 
     def should_validate(self, is_due: Any, *args: Any, **kwargs: Any) -> bool:
         due = bool(self.owes_validation or is_due(*args, **kwargs))
@@ -121,6 +169,15 @@ class _Evaluation:
     def __init__(self, spec: Spec, fit: _Fit) -> None:
         self.spec, self.fit = spec, fit
         self.batches: Followed | None = None
+
+    def time(self, run: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
+        within_fit = loop.trainer.state.fn == "fit" and not loop.trainer.sanity_checking
+        with chores.timed(VALIDATING if within_fit else "trainer|testing", "evaluation"):
+            try:
+                return run(loop, *args, **kwargs)
+            finally:
+                if self.batches:  # a rehearsal that was stopped
+                    self.batches.close()
 
     def begin(self, reset: Any, loop: Any) -> None:
         # Several loaders run one after the other, and a cut would lose the later ones' metrics.

@@ -41,6 +41,11 @@ class Work:
         self._owner = (os.getpid(), threading.get_ident())
         when_imported("torch", self._install)
 
+    def abandon(self) -> None:
+        """Forget the work that is under way. torch tells no hook of a call that was interrupted."""
+        self.open.clear()
+        self.loops.muted, self._module_depth = False, 0
+
     def _is_ours(self) -> bool:
         if self.torch.compiler.is_compiling() or self._owner != (os.getpid(), threading.get_ident()):
             return False

@@ -1,19 +1,26 @@
 """The first run: finds the loops that hold the work, and times their iterations with light hooks."""
 
 import contextlib
+import copy
 import os
 import sys
+import weakref
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from time import perf_counter, process_time, time
 from typing import Any
 
 from ...model.scouting import LIBRARY_LOOP, Iteration, Loop, LoopPass, Scouting, WorkCount, WorkPath
+from ...model.timeline import Chore, Round, Timeline
 from ..collectors.files import CONFIG_SUFFIXES
 from ..hooks import machine
+from ..hooks.chores import Chores
 from ..hooks.device_clock import DeviceClock
 from ..hooks.imports import when_imported, wrap
 from ..hooks.loops import Observer, Pass
+from ..hooks.model_methods import ModelMethods
 from ..hooks.setup_stretches import SetUpStretches
+from ..hooks.timeline import TimelineRecorder
 from ..hooks.work import Event, Work
 from ..isolation.tiers import real_path
 from ..orders import ScoutOrders
@@ -22,6 +29,7 @@ from ..process.session import Session
 
 KINDS = ("forward", "backward", "update")
 PHASES = ("data", "forward", "backward", "update")
+FORWARD = len(KINDS) + PHASES.index("forward")
 MOST_ITERATIONS = 3000
 # Seconds that one pass may take: evaluation, training, and a loop around other loops.
 EVALUATION_SECONDS, TRAINING_SECONDS, OUTER_SECONDS = 0.4, 1.5, 2.5
@@ -35,11 +43,31 @@ FRAMEWORK_VARIABLES = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "XDG_CACHE_HOME")
 class Progress:
     """The state of a pass at its start, and at the start of its present iteration."""
 
-    __slots__ = ("at_entry", "at_iteration", "busy", "entered", "fetched", "has_inner_work", "mark", "since", "trained")
+    __slots__ = (
+        "at_entry",
+        "at_iteration",
+        "began",
+        "busy",
+        "entered",
+        "fetched",
+        "has_inner_work",
+        "is_overtime",
+        "left_out",
+        "mark",
+        "rounds",
+        "since",
+        "trained",
+        "was_steered",
+    )
 
     def __init__(self, totals: tuple[float, ...]) -> None:
         self.at_entry = self.at_iteration = totals
-        self.entered = self.since = perf_counter()
+        self.began = self.entered = self.since = perf_counter()
+        self.rounds: list[Round] = []
+        self.left_out = 0.0
+        """Seconds of the present iteration that went on a rehearsal."""
+        self.is_overtime = self.was_steered = False
+        """Whether this iteration is run only for a rehearsal, and whether one has been held in it."""
         self.fetched = 0.0
         self.busy = self.trained = 0
         self.has_inner_work = False
@@ -53,7 +81,7 @@ class ScoutMode(Observer):
         self.session, self.orders = session, orders
         self.totals: tuple[float, ...] = (0,) * (len(KINDS) + len(PHASES))
         self.paths: defaultdict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
-        self.loops: defaultdict[str, Loop] = defaultdict(lambda: Loop(site=None, idle=0, iterations=[], passes=[]))
+        self.loops: defaultdict[str, Loop] = defaultdict(_unseen_loop)
         self.first_work: float | None = None
         self.first_training: float | None = None
         self.first_work_time: float | None = None
@@ -61,12 +89,20 @@ class ScoutMode(Observer):
         self.workers_read = 0.0, 0
         self.counted: dict[str, int] = {}
         self.idle: Counter[str] = Counter()
+        self.optimizers_within: Counter[str] = Counter()
+        self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.environment, self.changed_environment = _variables(), False
         self.connected, self.read_in_setup = False, set[str]()
         self.configs = set[str]()
         self.setup = SetUpStretches(session.sites, lambda: bool(self.optimizers))
         self.work = Work(session.loops)
         self.device_clock = DeviceClock(self.work)
+        self.methods = ModelMethods(self.work, self.device_clock, self._add_forward_seconds)
+        self.timeline = TimelineRecorder(session.sites, self.work)
+        # Ranks must do the same, and a brief scout is only after the steps.
+        may_rehearse = not orders.has_several_ranks and orders.seconds > OUTER_SECONDS
+        self.chores = Chores(self, session.sites, session.loops, may_rehearse)
+        session.compiler.readers.append(self.chores.branches.mark)
         self.work.before.append(self._begin)
         self.work.after.append(self._end)
         when_imported("torch", self._count_optimizers)
@@ -76,6 +112,7 @@ class ScoutMode(Observer):
         @wrap(torch.optim.Optimizer, "__init__")
         def _(original: Any, *args: Any, **kwargs: Any) -> None:
             self.optimizers += 1
+            self.optimizers_within.update(current.key for current in self.session.loops.stack)
             original(*args, **kwargs)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -99,6 +136,11 @@ class ScoutMode(Observer):
         event.notes.update(started=perf_counter(), inner=0.0)
         if event.kind == "data":
             self.workers = max(self.workers, getattr(event.subject, "num_workers", 0))
+        elif event.kind == "forward":
+            self.models[id(event.subject)] = event.subject
+
+    def _add_forward_seconds(self, seconds: float) -> None:
+        self.totals = (*self.totals[:FORWARD], self.totals[FORWARD] + seconds, *self.totals[FORWARD + 1 :])
 
     def _end(self, event: Event) -> None:
         now = perf_counter()
@@ -121,12 +163,50 @@ class ScoutMode(Observer):
         if self.first_work is None:
             self.first_work, self.first_work_time = now, time()
             self.setup.end()
+            self.timeline.start_sampling()
         if kind != "forward" and self.first_training is None:
             self.first_training = now
             for current in self.session.loops.stack:
                 self.idle[current.key] += current.done - 1
                 self.loops[current.key].iterations.clear()
         self.session.beat()
+
+    @contextlib.contextmanager
+    def span(self, key: str, kind: Chore) -> Iterator[dict[str, Any]]:
+        before, fields = self.totals, {"key": key, "kind": kind, "start": perf_counter()}
+        try:
+            yield fields
+        finally:
+            self.timeline.spans.append(fields | self._since(before))
+
+    def _since(self, before: tuple[float, ...]) -> dict[str, Any]:
+        """The fields of a span that ends now."""
+        forward_seconds = self.totals[FORWARD] - before[FORWARD]
+        return {"end": perf_counter(), "forward_seconds": forward_seconds, "trained": self.totals[1] > before[1]}
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """What happens meanwhile is on the timeline alone, so that the plan is that of the script's own course."""
+        kept, cut = (self.totals, self.paths, self.loops), len(self.session.loops.cut)
+        around = [(each.notes, each.notes.has_inner_work) for each in self.session.loops.stack if each.notes]
+        modes = [(part, part.training) for model in self.models.values() for part in model.modules()]
+        had_grad = self.work.torch.is_grad_enabled()
+        self.paths, self.loops = defaultdict(Counter), defaultdict(_unseen_loop)
+        started, mark = perf_counter(), self.device_clock.mark()
+        try:
+            yield
+        finally:
+            self.work.abandon()
+            self.totals, self.paths, self.loops = kept
+            del self.session.loops.cut[cut:]
+            self.device_clock.left_out.update(range(mark, self.device_clock.mark() or mark) if mark else ())
+            self.work.torch.set_grad_enabled(had_grad)
+            for part, was_training in modes:
+                part.training = was_training
+            for progress, had_inner_work in around:
+                progress.left_out += perf_counter() - started
+                progress.entered += perf_counter() - started
+                progress.has_inner_work, progress.was_steered = had_inner_work, True
 
     def enter(self, current: Pass) -> None:
         current.notes = Progress(self.totals)
@@ -138,6 +218,7 @@ class ScoutMode(Observer):
     def proceed(self, current: Pass) -> bool:
         if current.notes is None:
             self.enter(current)
+        current.notes.was_steered = False
         if current.notes.at_iteration is self.totals and not current.notes.busy:
             current.notes.since, current.notes.fetched = perf_counter(), current.fetch_seconds * bool(current.done)
             return True
@@ -145,12 +226,22 @@ class ScoutMode(Observer):
         if not current.notes.busy:
             return True
         if current.key not in self.orders.uncut_loops and current.key != LIBRARY_LOOP:
-            return not self._seen_enough(current)
-        if current.notes.busy >= 4 and self._is_overdue(current):
+            return self._goes_on(current)
+        if current.notes.busy >= 4 and self._is_overdue(current) and not self.chores.is_rehearsing:
             self.session.finish()
         return True
 
+    def _goes_on(self, current: Pass) -> bool:
+        """A loop that we have seen enough of gets one more iteration, if there is a chore in it to rehearse."""
+        if current.notes.is_overtime:
+            return current.done == current.length()
+        if not self._seen_enough(current):
+            return True
+        current.notes.is_overtime = self.chores.arm(current)
+        return bool(current.notes.is_overtime)
+
     def _record_iteration(self, current: Pass) -> None:
+        self.methods.pause()
         progress, now = current.notes, perf_counter()
         change = [after - before for before, after in zip(progress.at_iteration, self.totals, strict=True)]
         if progress.busy or any(change[: len(KINDS)]):
@@ -158,6 +249,7 @@ class ScoutMode(Observer):
                 progress.entered = now if _starts_slowly() else progress.since
             progress.busy += 1
             progress.trained += bool(change[1])
+            progress.rounds.append(self._round(current, now))
             iterations = self.loops[current.key].iterations
             if len(iterations) < MOST_ITERATIONS:
                 mark = self.device_clock.mark()
@@ -165,6 +257,13 @@ class ScoutMode(Observer):
                 self.device_clock.book(iterations[-1], progress.mark, mark)
                 progress.mark = self.device_clock.mark()
         progress.at_iteration, progress.fetched, progress.since = self.totals, current.fetch_seconds, perf_counter()
+        progress.left_out = 0.0
+        self.methods.resume()
+
+    def _round(self, current: Pass, now: float) -> Round:
+        progress = current.notes
+        forward_seconds = self.totals[FORWARD] - progress.at_iteration[FORWARD]
+        return Round(progress.since, now, current.fetch_seconds - progress.fetched, forward_seconds)
 
     def _iteration(self, current: Pass, now: float, change: list[float]) -> Iteration:
         faults, system_seconds = machine.faults_and_system_seconds()
@@ -172,7 +271,8 @@ class ScoutMode(Observer):
         phases["data"] = max(phases["data"], current.fetch_seconds - current.notes.fetched)
         return Iteration(
             index=current.done - 1,
-            seconds=now - current.notes.since,
+            start=current.notes.since,
+            seconds=now - current.notes.since - current.notes.left_out,
             work=WorkCount(*map(int, change[: len(KINDS)])),
             phases=phases,
             faults=faults,
@@ -223,12 +323,18 @@ class ScoutMode(Observer):
             self.idle[current.key] += current.done
         if progress.at_entry is self.totals or progress.at_entry[: len(KINDS)] == self.totals[: len(KINDS)]:
             return
+        if progress.was_steered and not current.was_cut:  # by a `break` in a branch that was not due
+            current.was_cut = True
+            self.session.loops.cut.append(current.key)
         self.loops[current.key].passes.append(self._describe_pass(current, current.was_cut))
+        self.timeline.spans.append(self._span_of(current, current.was_cut))
         stack = self.session.loops.stack
         if stack:
             stack[-1].notes.has_inner_work |= progress.busy > 1
-        elif self.first_training is not None:
+        elif self.first_training is not None and not self.chores.is_rehearsing:
+            started = perf_counter()
             self.session.save("stopped")  # what follows training may take long, and is not needed
+            self.timeline.spans.append({"key": "", "kind": "probe", "start": started, "end": perf_counter()})
             self.session.channel.send(Message("idle"))
 
     def _describe_pass(self, current: Pass, was_cut: bool) -> LoopPass:
@@ -239,6 +345,37 @@ class ScoutMode(Observer):
         )
         trained = self.totals[1] > current.notes.at_entry[1]
         return LoopPass(done=current.done, length=length, told=current.length(), was_cut=was_cut, trained=trained)
+
+    def _span_of(self, current: Pass, was_cut: bool) -> dict[str, Any]:
+        progress, site = current.notes, self.session.compiler.loops.get(current.key)
+        rounds, length = progress.rounds[:], self._describe_pass(current, was_cut).length
+        if progress.at_iteration[: len(KINDS)] != self.totals[: len(KINDS)]:  # left by `break`, or still running
+            rounds.append(self._round(current, perf_counter()))
+        return self._since(progress.at_entry) | {
+            "key": current.key,
+            "kind": "loop",
+            "start": progress.began,
+            "rounds": rounds,
+            # Without the iterations before the first one that did any work.
+            "length": length and length - max(0, current.done - len(rounds)) if was_cut else len(rounds),
+            "was_cut": was_cut,
+            "is_optional": bool(site and (site.file, site.line) in self.chores.branches.breaking_loops),
+        }
+
+    def _on_timeline(self, moment: float) -> float:
+        return self.device_clock.caught_up(moment) - self.session.started
+
+    def _timeline(self) -> Timeline | None:
+        if self.first_work is None:
+            return None
+        running = [self._span_of(each, True) for each in reversed(self.session.loops.stack) if each.notes]
+        worked = [span | {"is_running": True} for span in running if span["rounds"]]
+        return self.timeline.result(self._on_timeline, self.first_work, worked, self.chores.periods())
+
+    def _placed(self, iteration: Iteration) -> Iteration:
+        placed = copy.copy(iteration)
+        placed.start = self._on_timeline(iteration.start)
+        return placed
 
     def _preloadable(self) -> list[str]:
         changed = _variables().items() ^ self.environment.items()
@@ -251,7 +388,13 @@ class ScoutMode(Observer):
         self.device_clock.settle()
         sites = self.session.compiler.loops
         loops: dict[str, Loop] = {
-            key: Loop(site=sites.get(key), idle=self.idle[key], iterations=loop.iterations, passes=loop.passes)
+            key: Loop(
+                site=sites.get(key),
+                idle=self.idle[key],
+                iterations=[self._placed(each) for each in loop.iterations],
+                passes=loop.passes,
+                optimizers=self.optimizers_within[key],
+            )
             for key, loop in self.loops.items()
         }
         for current in self.session.loops.stack:
@@ -274,7 +417,12 @@ class ScoutMode(Observer):
             downloads_read=[real_path(self.session.spec, path) for path in self.read_in_setup],
             first_work_time=self.first_work_time,
             setup=self.setup.stretches[:],
+            timeline=self._timeline(),
         )
+
+
+def _unseen_loop() -> Loop:
+    return Loop(site=None, idle=0, iterations=[], passes=[])
 
 
 def _compiles() -> bool:

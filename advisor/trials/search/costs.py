@@ -9,7 +9,7 @@ LONG_START_SECONDS = 10
 
 def job_length(plan: Plan, measured: Measurement) -> int | None:
     """In the measurement's unit."""
-    return plan.epochs if measured.unit == "epoch" else plan.job_steps
+    return plan.job_epochs if measured.unit == "epoch" else plan.job_steps
 
 
 def unpaid_start(plan: Plan, measured: Measurement, start_seconds: float) -> str | None:

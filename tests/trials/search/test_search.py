@@ -80,7 +80,7 @@ class GivenBench:
         self.probed = SimpleNamespace(
             job=Job("train.py", (), None, None),
             survey=SimpleNamespace(error=self.crash),
-            plan=SimpleNamespace(epochs=EPOCHS, job_steps=None, step_seconds=0.01),
+            plan=SimpleNamespace(job_epochs=EPOCHS, job_steps=None, step_seconds=0.01),
             project=SimpleNamespace(diff=lambda _: ""),
         )
 
