@@ -32,6 +32,8 @@ class Span(Record):
     length: int | None = None
     was_cut: bool = False
     """For a chore: it was stopped before its end."""
+    has_failed: bool = False
+    """For a chore: an error stopped it."""
     is_running: bool = False
     """The scout ended within it."""
     was_forced: bool = False

@@ -79,6 +79,14 @@ def test_lightning_has_a_length_and_reaches_validation_saving_and_the_end(lightn
     assert any("net.body.0.weight" in name for name in survey.checkpoints[0])
 
 
+def test_the_ledger_counts_what_a_trainer_does_later_than_the_scout_gets(lightning, trainer):
+    for probe, steps in ((lightning, 30000), (trainer, 6000)):
+        rows = {row.part: row for row in probe.evidence.profile.ledger.rows}
+        assert [rows[part].times for part in ("steps", "evaluation", "saving")] == [steps, 3, 3]
+        assert rows["evaluation"].seconds >= 3 * 8 * 0.005
+        assert rows["data"].lines[0].code == "time.sleep(0.005)"
+
+
 def test_lightning_workers_are_set_where_the_data_module_gets_them(lightning):
     fix = lightning.fix("loader-stall")
     assert f"Data(workers={fix.workers})" in lightning.patched(fix)

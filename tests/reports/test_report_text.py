@@ -9,6 +9,7 @@ import pytest
 from rich.console import Console
 
 import sample_reports as samples
+from advisor.model.ledger import LedgerRow
 from advisor.model.report import Cost, Environment, Report
 from advisor.model.trace import TraceProfile
 from advisor_reports import charts, formats, listings
@@ -48,6 +49,35 @@ def test_a_gain_comes_with_its_interval_labels_and_commands(render: Renderer) ->
     assert "advisor apply 'my runs/1' --with batch-size" in text
     for expected in ("train.py:41", "fewer bits", "at most 31%", "--budget 240", "Not measured here: tf32", "8 cores"):
         assert expected in text
+
+
+def with_ledger(report: Report, **changes: object) -> Report:
+    profile = report.profile.model_copy(update={"ledger": samples.ledger(**changes)})
+    return report.model_copy(update={"profile": profile})
+
+
+@pytest.mark.parametrize("report", [samples.whole_job(), with_ledger(samples.no_gain())], ids=["patch", "no patch"])
+def test_the_ledger_comes_before_the_findings(render: Renderer, report: Report) -> None:
+    top = render(report, "out").partition("The model waits for its data")[0]
+    for expected in ("The whole job takes about 83 minutes", "40,000 steps", "80 times", "at most 20 s", "train.py:71"):
+        assert expected in top
+
+
+def test_the_projected_gain_is_on_the_ledgers_scale_and_only_for_what_was_timed(render: Renderer) -> None:
+    report = samples.whole_job()
+    measured = report.recommended.measurement
+    timed = 4280 if measured.unit == "step" else 4320
+    was, now = formats.times(5000e3, (5000 - timed * (1 - 1 / 2.37) - max(0, measured.one_off_seconds)) * 1e3)
+    assert f"{now}, was {was}" in render(report, "out")
+
+
+def test_a_ledger_says_what_it_does_not_know(render: Renderer) -> None:
+    rows = [*samples.ledger().rows[:3], LedgerRow(part="evaluation", seconds=None)]
+    text = render(with_ledger(samples.large_gain(), rows=rows, scope="epoch", bound="at least"), "out")
+    assert "An epoch takes at least 83 minutes" in text
+    assert re.search(rf"Evaluation\W+{formats.NOT_MEASURED}", text)
+    assert "The job's length is not known" in text
+    assert "Whole job" not in text
 
 
 def test_a_freed_leak_claims_no_speed(render: Renderer) -> None:

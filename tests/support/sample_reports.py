@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from advisor.model.base import Record
+from advisor.model.ledger import Ledger, LedgerLine, LedgerRow
 from advisor.model.profile import LineTime, MemoryTrend, ModelSummary, ModuleTime, Phases, Profile
 from advisor.model.report import (
     Cost,
@@ -199,6 +200,25 @@ def large_gain() -> Report:
     )
 
 
+def ledger(**changes: Any) -> Ledger:
+    def row(part: str, seconds: float, line: int, code: str, **fields: Any) -> LedgerRow:
+        dearest = LedgerLine(file="train.py", line=line, code=code, seconds=0.9 * seconds)
+        return LedgerRow(part=part, seconds=seconds, lines=[dearest], **fields)
+
+    rows = [
+        row("setup", 60, 12, "images = load(folder)"),
+        row("steps", 1960, 57, "loss.backward()", times=40_000),
+        row("data", 2320, 52, "for images, labels in loader:"),
+        row("evaluation", 640, 71, "outputs = model(images)", times=80),
+        row("saving", 20, 78, "torch.save(model, path)", times=80, bound="at most"),
+    ]
+    return Ledger(**{"scope": "job", "rows": rows, "seconds": 5000, "steps": 40_000, "step_seconds": 0.107} | changes)
+
+
+def whole_job() -> Report:
+    return large_gain().model_copy(update={"profile": profile().model_copy(update={"ledger": ledger()})})
+
+
 def no_gain() -> Report:
     return report(
         findings=[finding("loader-stall", "The model waits for its data", 41, Cost(share=0.54, ms_per_step=58))],
@@ -326,4 +346,4 @@ def with_text(value: Any, text: str) -> Any:
     return text if isinstance(value, str) else value
 
 
-SAMPLES = {sample.__name__: sample for sample in (large_gain, no_gain, leak, crash, gpu_trace, report)}
+SAMPLES = {sample.__name__: sample for sample in (large_gain, whole_job, no_gain, leak, crash, gpu_trace, report)}

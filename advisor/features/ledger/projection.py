@@ -69,7 +69,7 @@ class Projection:
                 node.weigh(0)
         # Outer ones first, since to weigh a chore is to weigh all within it.
         for period in sorted(periods, key=lambda each: -max((node.seconds for node in nodes[each.key]), default=0)):
-            visits, passes = nodes[period.key], nodes[period.loop]
+            visits, passes = list(filter(_tells_its_cost, nodes[period.key])), nodes[period.loop]
             if any(visit.span.trained for visit in visits) or not self._was_shortened(passes):
                 continue
             if period.loop == self.plan.step:
@@ -97,6 +97,11 @@ class Projection:
         if self.scope == "job":
             return _times_due(period, round(iterations))
         return iterations * min(1, period.slope / period.every)
+
+
+def _tells_its_cost(visit: Node) -> bool:
+    """Not a rehearsal that failed before it came to any work."""
+    return not (visit.span.was_forced and visit.span.has_failed) or bool(visit.span.forward_seconds or visit.children)
 
 
 def _times_due(period: Period, iterations: int) -> int:

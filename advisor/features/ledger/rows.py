@@ -15,7 +15,7 @@ from advisor.model.scouting import Plan, Scouting
 
 ALWAYS_SHOWN = ("setup", "steps", "data")
 SMALLEST_SHARE = 0.001
-"""Of the total. Less than this between epochs or after training gets no row."""
+"""Of the total. Less than this gets no row, where a part is only what is left over."""
 NOTABLE_SHARE = 0.02
 
 
@@ -145,7 +145,7 @@ def _code(texts: Mapping[str, list[str]], line: LedgerLine) -> str:
 def _is_worth_a_row(row: LedgerRow, total: float) -> bool:
     if row.seconds is None or row.part in ALWAYS_SHOWN:
         return True
-    return row.seconds > (SMALLEST_SHARE * total if row.part in ("between", "after") else 0)
+    return row.seconds > (SMALLEST_SHARE * total if row.part in ("periodic", "between", "after") else 0)
 
 
 def _bound_on_total(row: LedgerRow, total: float) -> Bound | None:

@@ -179,6 +179,9 @@ class Chores:
             try:
                 yield
                 span["was_cut"] = False
+            except Exception:
+                span["has_failed"] = True
+                raise
             finally:
                 self._is_saving = was_saving
 
