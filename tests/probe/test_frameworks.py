@@ -80,9 +80,10 @@ def test_lightning_has_a_length_and_reaches_validation_saving_and_the_end(lightn
 
 
 def test_the_ledger_counts_what_a_trainer_does_later_than_the_scout_gets(lightning, trainer):
-    for probe, steps in ((lightning, 30000), (trainer, 6000)):
+    # The Trainer's script evaluates once more, after training.
+    for probe, times in ((lightning, [30000, 3, 3]), (trainer, [6000, 4, 3])):
         rows = {row.part: row for row in probe.evidence.profile.ledger.rows}
-        assert [rows[part].times for part in ("steps", "evaluation", "saving")] == [steps, 3, 3]
+        assert [rows[part].times for part in ("steps", "evaluation", "saving")] == times
         assert rows["evaluation"].seconds >= 3 * 8 * 0.005
         assert rows["data"].lines[0].code == "time.sleep(0.005)"
 

@@ -1,5 +1,6 @@
 """Looks at the user's stack a few times a second, which tells where time goes without slowing anything."""
 
+import _thread
 import sys
 import threading
 from collections.abc import Callable
@@ -20,7 +21,7 @@ class Sampler:
         self.sites, self.book = sites, book
         self._since, self._thread = perf_counter(), threading.get_ident()
         self._is_running, self._lock = True, threading.Lock()
-        threading.Thread(target=self._run, daemon=True).start()
+        _thread.start_new_thread(self._run, ())  # so that the script does not find it among its own threads
 
     def sample(self) -> None:
         with self._lock:
