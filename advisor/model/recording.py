@@ -7,6 +7,7 @@ from .base import Site
 from .device import LowPrecision, Preview
 from .profile import CalledModule, MatrixRate
 from .record import Record
+from .samples import SampleWork
 from .scouting import Outcome
 
 GeneratorKind = Literal["python", "numpy", "numpy-legacy", "torch"]
@@ -327,6 +328,7 @@ class Survey(Observed):
     batch_lines: list[Site] = []
     operations: list[Operation] = []
     """From the steps that were not timed, and from between steps."""
+    samples: SampleWork = SampleWork()
     from_plug_ins: dict[str, Any] = {}
     """The record of each plug-in's collector, as JSON. Rules get it typed, from `Evidence.collected`."""
 

@@ -10,6 +10,7 @@ from ..collectors.graphs import Graphs
 from ..collectors.line_times import LineTimes
 from ..collectors.operations import Operations
 from ..collectors.precision import Precision
+from ..collectors.samples import Samples
 from ..hooks.loops import Pass
 from ..hooks.stepping import Stepper
 from ..orders import SurveyOrders
@@ -26,6 +27,7 @@ class SurveyMode(Stepper):
         self.graphs, self.operations, self.lines = run.use(Graphs), run.use(Operations), run.use(LineTimes).tracer
         for kind in (Precision, Datasets, BatchLines):
             run.use(kind)
+        run.use(Samples).watched_steps = orders.timed_steps.start - orders.compiles
         for name, (file, class_name) in orders.plug_ins.items():
             run.load(name, file, class_name)
         if session.preview:
