@@ -12,22 +12,30 @@ OTHER_ITERATIONS = 3
 
 def survey_orders(plan: Plan) -> SurveyOrders:
     """Steps for watching graphs, then steps for timing lines, then the start of a second epoch."""
-    watched = max(3 if _is_slow(plan) else 4, 2 * plan.cycle) + plan.compiles * plan.cycle
-    timed = plan.cycle * (1 if _is_slow(plan) or plan.cycle > 2 else 3)
+    return SurveyOrders(
+        **vars(_surveying(plan, _is_slow(plan))),
+        carrying=carrying_loops(plan),
+        compiles=plan.compiles,
+        cycle=plan.cycle,
+        if_crowded=vars(_surveying(plan, is_slow=True)),
+    )
+
+
+def _surveying(plan: Plan, is_slow: bool) -> StepOrders:
+    watched = max(3 if is_slow else 4, 2 * plan.cycle) + plan.compiles * plan.cycle
+    timed = plan.cycle * (1 if is_slow or plan.cycle > 2 else 3)
     if plan.job_steps and plan.job_steps < watched + timed:
         watched = max(plan.job_steps - timed, plan.job_steps // 2)
     first = watched + timed
-    later = 2 if _is_slow(plan) and (plan.steps_per_epoch or 0) >= first else first
-    orders = _stepping(plan, first, first + 1, range(watched, first))
-    return SurveyOrders(
-        **vars(replace(orders, later_steps=later)), carrying=carrying_loops(plan), compiles=plan.compiles
-    )
+    later = 2 if is_slow and (plan.steps_per_epoch or 0) >= first else first
+    return replace(_stepping(plan, first, first + 1, range(watched, first)), later_steps=later)
 
 
 def profile_orders(plan: Plan) -> ProfileOrders:
     wait = max(1 if _is_slow(plan) else 2, plan.cycle)
     active = plan.cycle * (1 if plan.cycle > 2 else 2 if _is_slow(plan) else 3)
-    return ProfileOrders(**vars(_stepping(plan, wait + active, wait + active, range(wait, wait + active))))
+    orders = _stepping(plan, wait + active, wait + active, range(wait, wait + active))
+    return ProfileOrders(**vars(orders), cycle=plan.cycle)
 
 
 def carrying_loops(plan: Plan) -> list[str]:

@@ -73,6 +73,9 @@ class SurveyOrders(StepOrders):
     carrying: list[str]
     """The loops whose variables are looked at for graphs."""
     compiles: bool
+    cycle: int = 1
+    if_crowded: dict[str, Any] = field(default_factory=dict)
+    """Other values for these fields, for steps whose many torch calls make them slow to watch."""
     plug_ins: dict[str, tuple[str, str]] = field(default_factory=dict)
     """The file and the class of each collector that a plug-in brings, by its name."""
 
@@ -80,6 +83,7 @@ class SurveyOrders(StepOrders):
 @dataclass(frozen=True, kw_only=True)
 class ProfileOrders(StepOrders):
     mode = "profile"
+    cycle: int = 1
 
 
 class LoopTiming(NamedTuple):

@@ -5,6 +5,7 @@ import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from ...model.base import Site
@@ -18,7 +19,11 @@ from .models import Models
 from .optimizers import parameters_of
 
 MOST_NODES = 100_000
+DEEP_GRAPH_NODES = 2000
+STACK_BYTES = 96 * 2**20
+"""Linux leaves at least 128 MiB free below the main stack."""
 ACCUMULATOR = 2**63  # sequence numbers from here on belong to leaves
+_node_of_edge = itemgetter(0)  # unlike a generator, it is no call for the line tracer to look at
 
 
 def nodes_behind(roots: Iterable[Any], stop_before: int = 0) -> dict[int, Any]:
@@ -30,8 +35,21 @@ def nodes_behind(roots: Iterable[Any], stop_before: int = 0) -> dict[int, Any]:
         if node is not None and (number := node._sequence_nr()) < ACCUMULATOR and number not in found:
             found[number] = node
             if number >= stop_before:
-                pending += (parent for parent, _ in node.next_functions)
+                pending += map(_node_of_edge, node.next_functions)
+    if len(found) > DEEP_GRAPH_NODES:
+        _widen_the_stack()
     return found
+
+
+@functools.cache
+def _widen_the_stack() -> None:
+    """torch frees nodes that Python has seen by recursion, and a chain of some 30,000 overflows the usual stack."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+        if 0 <= soft < STACK_BYTES:
+            resource.setrlimit(resource.RLIMIT_STACK, (min(STACK_BYTES, hard) if hard >= 0 else STACK_BYTES, hard))
 
 
 class Graphs(Collector[AutogradGraphs]):

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from functools import partial
+from functools import cache, partial
+from types import CodeType, FrameType
 from typing import Any
 
 from ...model.recording import Operation, TensorInfo
@@ -20,7 +21,10 @@ class Operations(Collector[list[Operation]]):
     def start(self) -> None:
         self.sites = self.run.sites
         self.calls: dict[Any, Operation] = {}
+        self.intercepted = 0
+        """Those of libraries too."""
         self._mode: Any = None
+        self._by_instruction: dict[tuple[int, int, str], tuple[CodeType, Operation]] = {}
 
     def result(self) -> list[Operation]:
         return list(self.calls.values())
@@ -47,16 +51,32 @@ class Operations(Collector[list[Operation]]):
 
     def _note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         name = getattr(function, "__name__", "")
+        if name == "__get__":
+            return
+        self.intercepted += 1
         frame = sys._getframe(3)
         while frame.f_back and _is_dispatch(frame.f_code.co_filename):
             frame = frame.f_back
-        if name == "__get__" or not self.sites.user_file(frame.f_code.co_filename):
+        if not self.sites.user_file(frame.f_code.co_filename):
             return
+        instruction = id(frame.f_code), frame.f_lasti, name
+        if instruction not in self._by_instruction:
+            if not (first := self._call_at(frame, name, args, kwargs, result)):
+                return
+            self._by_instruction[instruction] = frame.f_code, first  # holding the code keeps its id unique
+        call = self._by_instruction[instruction][1]
+        call.calls += 1
+        call.calls_in_steps += self.run.in_step
+        if name in MASK_USERS and call.causal_mask is not False:
+            mask = next((t for t in tensors_in([args, kwargs]) if str(t.dtype) == "torch.bool"), None)
+            call.causal_mask = mask is not None and _hides_the_future(mask)
+
+    def _call_at(self, frame: FrameType, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Operation | None:
         site = self.sites.of(frame)
         key = (site.file, site.line, site.call_end, name)
         if key not in self.calls:
             if len(self.calls) > MOST_CALL_SITES:
-                return
+                return None
             self.calls[key] = Operation(
                 site=site,
                 name=name,
@@ -66,14 +86,10 @@ class Operations(Collector[list[Operation]]):
                 output=next(map(_describe, tensors_in(result)), None),
                 numbers=[v for v in (*args, *kwargs.values()) if type(v) in (int, float) and abs(v) < 1e300][:6],
             )
-        call = self.calls[key]
-        call.calls += 1
-        call.calls_in_steps += self.in_step
-        if name in MASK_USERS:
-            mask = next((t for t in tensors_in([args, kwargs]) if str(t.dtype) == "torch.bool"), None)
-            call.causal_mask = call.causal_mask is not False and mask is not None and _hides_the_future(mask)
+        return self.calls[key]
 
 
+@cache
 def _is_dispatch(filename: str) -> bool:
     """Frames between the user's call and our mode."""
     wrappers = ("torch/_tensor.py", "torch/overrides.py", "torch/nn/functional.py", "torch/functional.py")

@@ -13,6 +13,7 @@ class ModuleMarks:
         self._modules: dict[str, dict[str, Any]] = {}
         self._open: list[tuple[Any, Any, Any]] = []
         self._outermost: Any = None
+        self.calls = 0
         self._hooks = [
             torch.nn.modules.module.register_module_forward_pre_hook(self._before),
             torch.nn.modules.module.register_module_forward_hook(self._after, always_call=True),
@@ -61,6 +62,7 @@ class ModuleMarks:
                 "output_shape": _shape(output),
             }
         self._modules[name]["calls"] += 1
+        self.calls += 1
 
 
 def describe(module: Any, name: str) -> dict[str, Any]:

@@ -47,6 +47,7 @@ class Stepper(Observer):
     def __init__(self, session: Session, orders: StepOrders) -> None:
         self.session, self.orders = session, orders
         self.limits: dict[str, int | None] = orders.limits
+        self.has_other_ranks = session.spec.ranks * session.spec.nodes > 1
         self.steps = 0
         self.in_step = False
         self.idle_steps: int = self.orders.idle_steps

@@ -16,10 +16,14 @@ from ..orders import ProfileOrders
 from ..process.session import Session
 
 MOST_RANGES = 3000
-"""In a step. Beyond that, only lines that add to an autograd graph are marked."""
+"""In a step. Beyond that, only new lines and those that add to an autograd graph are marked."""
+ENOUGH_WORK = 5000
+"""Lines run, modules called and nodes made. A trace costs by its size, so it ends with the cycle that gets there."""
 
 
 class ProfileMode(Stepper):
+    orders: ProfileOrders
+
     def __init__(self, session: Session, orders: ProfileOrders) -> None:
         super().__init__(session, orders)
         self.work = Work(session.loops)
@@ -32,11 +36,12 @@ class ProfileMode(Stepper):
         self.profiler: Any = None
         self.step_range: Any = None
         self.line_range: Any = None
-        self.ranges = self.recorded_steps = 0
+        self.ranges = self.recorded_steps = self.lines_run = self.first_node = 0
         self.modules: Any = None
         self.line: Line | None = None
         self.nodes_made = 0
         self.differentiable: set[Line | None] = set()
+        self.seen: set[Line | None] = set()
         when_imported("torch", self._take_over_profiler)
         self.start()
 
@@ -86,6 +91,7 @@ class ProfileMode(Stepper):
         if machine.used_gpus():
             activities.append(torch.profiler.ProfilerActivity.CUDA)
         self.modules = ModuleMarks(torch, self.names.by_id)
+        self.first_node = torch.autograd._get_sequence_nr()
         machine.synchronize()
         self.profiler = self.ours(activities=activities, record_shapes=True)
         self.profiler.start()
@@ -97,8 +103,15 @@ class ProfileMode(Stepper):
 
     def end_step(self) -> None:
         self.recorded_steps += self._close_ranges()
-        if self.steps + 1 >= self.active.stop:
+        self.lines_run += self.ranges
+        if self.steps + 1 >= self.active.stop or self._has_enough():
             self.session.finish()
+
+    def _has_enough(self) -> bool:
+        # Each rank would decide for itself, and leave the others waiting.
+        if not self.recorded_steps or self.recorded_steps % self.orders.cycle or self.has_other_ranks:
+            return False
+        return self.lines_run + self.modules.calls + self.nodes_made - self.first_node > ENOUGH_WORK
 
     def _close_ranges(self) -> bool:
         if not self.step_range:
@@ -117,7 +130,8 @@ class ProfileMode(Stepper):
             self.differentiable.add(self.line)
         self.line, self.nodes_made = line, nodes_made
         self.ranges += 1
-        is_marked = self.ranges < MOST_RANGES or line in self.differentiable
+        is_marked = self.ranges < MOST_RANGES or line in self.differentiable or line not in self.seen
+        self.seen.add(line)
         self.line_range = self._range(f"advisor.line {line[0]}:{line[1]}") if line and is_marked else None
 
     def result(self) -> Profiling:

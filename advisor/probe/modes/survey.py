@@ -1,6 +1,7 @@
 """Runs the collectors over two short epochs: first with graphs and torch calls watched, then with lines timed."""
 
 import sys
+from dataclasses import replace
 from time import perf_counter
 
 from ...model.recording import Survey
@@ -13,9 +14,15 @@ from ..collectors.precision import Precision
 from ..collectors.samples import Samples
 from ..hooks.loops import Pass
 from ..hooks.stepping import Stepper
+from ..hooks.work import Event
 from ..orders import SurveyOrders
 from ..process.session import Session
 from .collecting import Collecting
+
+CROWDED_CALLS, CROWDED_SECONDS = 2000, 0.2
+"""A watched step with more torch calls, and which also takes longer, is surveyed as briefly as a slow one."""
+MOST_CALLS_IN_STEPS = 20_000
+"""After that many in crowded steps, and a whole cycle of steps, steps list no more calls, and trace no models."""
 
 
 class SurveyMode(Stepper):
@@ -33,7 +40,11 @@ class SurveyMode(Stepper):
         if session.preview:
             session.preview.ledger.follow(session.loops, orders.step)
         self.timed_steps = self.profiled_steps = 0
-        self.setup_seconds = 0.0
+        self.setup_seconds = self._step_began = 0.0
+        self._is_crowded = False
+        self._calls_in_steps = self._calls_before_step = 0
+        run.work.before.append(self._sit_out_model)
+        run.work.after.append(self._trace_again)
         self.lines.rest_with(session.loops)
         self.lines.start()
         self.start()
@@ -58,12 +69,25 @@ class SurveyMode(Stepper):
         audited = self.run.use(Datasets).audit_seconds
         self.setup_seconds = self.setup_seconds or perf_counter() - self.session.started - audited
         self.run.begin_step()
+        self._step_began, self._calls_before_step = perf_counter(), self.operations.intercepted
 
     def end_step(self) -> None:
         is_timed = self.steps in self.orders.timed_steps
         self.timed_steps += is_timed
         self.profiled_steps += is_timed and self.run.work.torch.autograd._profiler_enabled()
         self.run.end_step()
+        calls = self.operations.intercepted - self._calls_before_step
+        self._calls_in_steps += calls
+        # The first step pays for much that happens once.
+        is_slow = self.steps == 1 and perf_counter() - self._step_began > CROWDED_SECONDS
+        self._is_crowded |= (is_slow and calls > CROWDED_CALLS) or calls > MOST_CALLS_IN_STEPS
+        if self._is_crowded and not self.has_other_ranks:  # which would have to agree on every step
+            self._be_brief()
+
+    def _be_brief(self) -> None:
+        brief = replace(self.orders, **self.orders.if_crowded)
+        if self.steps < min(brief.first_timed_step, self.orders.first_timed_step) - brief.compiles:
+            self.orders, self.limits = brief, brief.limits
 
     def result(self) -> Survey:
         self._pause_timing()
@@ -82,6 +106,18 @@ class SurveyMode(Stepper):
         timed = self.orders.timed_steps
         return self.in_step and timed.start - self.orders.compiles <= self.steps < timed.stop
 
+    def _has_seen_enough(self) -> bool:
+        return self._is_crowded and self._calls_in_steps > MOST_CALLS_IN_STEPS and self.steps >= self.orders.cycle
+
+    def _sit_out_model(self, event: Event) -> None:
+        if event.kind == "forward" and self.in_step and not self.run.is_timed and self._has_seen_enough():
+            event.notes["tracer"] = sys.gettrace()
+            sys.settrace(None)
+
+    def _trace_again(self, event: Event) -> None:
+        if "tracer" in event.notes:
+            sys.settrace(event.notes["tracer"])
+
     def _pause_timing(self) -> None:
         self.lines.book_to(None)
         self.operations.pause()
@@ -97,7 +133,8 @@ class SurveyMode(Stepper):
             self.lines.book_to("step")
         elif self.steps and not self.in_step and self.session.loops.stack:
             self.lines.book_to("between")
-        if not self._runs_unwatched() and (self.in_step or self.session.loops.stack):
+        lists_this_step = self.in_step and not (self._runs_unwatched() or self._has_seen_enough())
+        if lists_this_step or (not self.in_step and self.session.loops.stack):
             self.operations.resume()
 
 
