@@ -270,3 +270,11 @@ def test_lightning_with_two_devices_is_run_as_two_ranks(lab):
     evidence = lab.probe(script, parts_py=SLOW_DATA).evidence
     assert (evidence.job.ranks, evidence.settings.world_size, evidence.plan.epochs) == (2, 2, 3)
     assert evidence.survey.ended == "completed"
+
+
+@pytest.mark.parametrize("name", ["lightning", "trainer", "accelerate"])
+def test_time_inside_a_framework_is_shown_by_module_and_phase(request, launcher, name):
+    profile = request.getfixturevalue(name).evidence.profile
+    (layer,) = (module for module in profile.modules if module.name.endswith("body.0"))
+    assert 0 < layer.forward_ms < profile.phases.forward_ms
+    assert 0 < layer.backward_ms < profile.phases.backward_ms

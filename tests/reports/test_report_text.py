@@ -10,9 +10,10 @@ from rich.console import Console
 
 import sample_reports as samples
 from advisor.model.ledger import LedgerRow
+from advisor.model.profile import Arithmetic, LineTime, ModuleTime, Phases
 from advisor.model.report import Cost, Environment, Report
 from advisor.model.trace import TraceProfile
-from advisor_reports import charts, formats, listings
+from advisor_reports import charts, formats, listings, modules
 from advisor_reports.html import MAX_BYTES, render_html
 from advisor_reports.markdown import render_markdown
 from advisor_reports.terminal import print_verdict
@@ -216,3 +217,73 @@ def test_a_diff_names_its_places_and_keeps_code_that_looks_like_a_header() -> No
 def test_times_to_compare_share_a_unit_where_they_can() -> None:
     assert formats.times(137_000, 92_600) == ["137 s", "92.6 s"]
     assert formats.times(2600, 120) == ["2.6 s", "120 ms"]
+
+
+def with_profile(report: Report, **changes: object) -> Report:
+    return report.model_copy(update={"profile": report.profile.model_copy(update=changes)})
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "expected"),
+    [
+        (
+            Arithmetic(least_ms=9, share=0.9, threads=2),
+            "need 90% of its step (9 ms) at this CPU's measured rate. Little",
+        ),
+        (Arithmetic(least_ms=1, share=0.1), "need 10% of its step (1 ms) at this GPU's measured rate. The rest"),
+        (Arithmetic(least_ms=9, share=0.9, threads=2, is_bound=True), "need at most 90%"),
+        (Arithmetic(not_measured="it is compiled"), "not measured: it is compiled."),
+    ],
+)
+def test_no_findings_comes_with_the_distance_from_the_limit(
+    render: Renderer, arithmetic: Arithmetic, expected: str
+) -> None:
+    assert expected in render(with_profile(samples.report(), arithmetic=arithmetic), "out")
+
+
+def test_a_step_that_is_one_line_is_shown_by_module(render: Renderer) -> None:
+    def module(name: str, kind: str, ms: float) -> ModuleTime:
+        unknown = {"parameters": 0, "input_shape": None, "output_shape": None, "calls": 1}
+        return ModuleTime.model_validate(
+            {"name": name, "type": kind, "forward_ms": ms, "backward_ms": 2 * ms} | unknown
+        )
+
+    layer = [("", "Layer", 7), (".ffn", "Ffn", 5), (".attention", "Attention", 2)]
+    layers = [(f"bert.layer.{n}{part}", *rest) for n in range(4) for part, *rest in layer]
+    report = with_profile(
+        samples.report(),
+        phases=Phases(data_ms=0, forward_ms=30, backward_ms=60, optimizer_ms=10, other_ms=0),
+        lines=[LineTime(file="train.py", line=9, code="trainer.train()", hits=0, ms=100, share=1)],
+        modules=[module("bert", "Bert", 29), *(module(*each) for each in layers)],
+        arithmetic=Arithmetic(not_measured="it is compiled"),
+    )
+    report = report.model_copy(update={"summary": report.summary.model_copy(update={"step_ms": 100})})
+    expected = "bert.layer.*.ffn (forward 20%, backward 40%), bert.layer.*.attention (forward 8.0%, backward 16%)"
+    assert expected in render(report, "out").replace("`", "")
+    assert sum(part.ms for part in modules.parts_of(report)) == pytest.approx(90)
+
+
+def test_the_gpu_is_as_busy_in_its_chart_as_at_the_top() -> None:
+    trace = samples.trace_profile().model_copy(update={"step_ms": 20})
+    phases = Phases(data_ms=1, forward_ms=3, backward_ms=6, optimizer_ms=2, other_ms=0)
+    report = with_profile(samples.report(), trace=trace, phases=phases)
+    summary = report.summary.model_copy(update={"step_ms": 12, "gpu_busy_share": 0.7})
+    text = " ".join(page_text(report.model_copy(update={"summary": summary}), "out").split())
+    for expected in ("GPU busy 70%", "Busy for 8.4 ms (70%), idle for 3.6 ms", "Idle for data 1 ms"):
+        assert expected in text
+    assert "20 ms" not in text and "42%" not in text
+
+
+def test_the_originals_peak_memory_has_one_value() -> None:
+    report = samples.large_gain()
+    assert report.recommended
+    scouted = [trend.model_copy(update={"peak_bytes": 777_000_000}) for trend in report.profile.memory]
+    summary = report.summary.model_copy(update={"peak_memory_bytes": 777_000_000})
+    text = " ".join(page_text(with_profile(report, memory=scouted).model_copy(update={"summary": summary}), "").split())
+    assert "777 MB" not in text
+    assert text.count(formats.size(report.recommended.measurement.before_memory_bytes)) == 3
+
+
+def test_a_cost_between_steps_is_a_share_of_an_epoch() -> None:
+    cost = Cost(share=0.1, ms_per_step=2, epoch_share=0.4)
+    assert formats.cost(cost, "a step") == "10% of a step (2 ms), 40% of an epoch"
