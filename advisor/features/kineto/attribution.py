@@ -60,7 +60,8 @@ class Attribution:
             find(np.where(own, forward.link, NONE), nodes.link) for own in (on_loop_thread, ~on_loop_thread)
         )
         rows = np.where(made_there & (here != NONE), here, elsewhere)
-        return take(forward.thread, rows), take(forward.middle, rows)
+        # Just after its start: a custom function runs other lines of the user's in its middle.
+        return take(forward.thread, rows), take(np.minimum(forward.middle, forward.start + 0.5), rows)
 
 
 def _parse_site(place: str) -> Site | None:
