@@ -31,7 +31,7 @@ def gather_evidence(prober: Prober, trace_file: Path, rules: Sequence[Rule] = ()
     machine = environment.describe(survey.settings, prober.launcher.tiers[0])
     texts = {file: split_lines(project.text(file)) for file in survey.sources if file in project.files}
     profile = profile_of(plan, scouting, survey, profiling, trace, texts, machine.memory_bytes)
-    ledger = ledger_of(scouting, plan, texts, profile.phases, survey.batch_lines)
+    ledger = ledger_of(scouting, plan, texts, profile.phases, survey.batch_lines, profile.lines)
     profile = profile.model_copy(update={"ledger": ledger})
     probed = Probed(prober.job, scouting, plan, survey, project, plug_ins)
     return Evidence(machine, profile, probed), summary_of(plan, scouting, profile)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from advisor.model.profile import ModuleTime
 from advisor.model.report import Report
+from advisor_reports import formats
 
 MOST_PARTS = 10
 LARGEST_WHOLE_SHARE = 0.15
@@ -41,7 +42,7 @@ class _Group:
         first, count = self.members[0], len(self.members)
         return Part(
             _pattern([each.name for each in self.members]),
-            first.type if count == 1 else f"{count} of {first.type}",
+            first.type if count == 1 else f"{count} {formats.TIMES} {first.type}",
             sum(each.forward_ms for each in self.members),
             sum(each.backward_ms or 0 for each in self.members),
         )

@@ -64,3 +64,13 @@ def test_latest_cycle_of_a_log_folder_is_read(tmp_path):
     found = read_traces([tmp_path])
     assert (found.steps, found.ranks) == (3, [])
     assert max(path.name for path in (tmp_path / "run").iterdir()) in found.notes[-1]
+
+
+def test_the_passes_in_a_closure_are_not_the_optimizers_time(tmp_path):
+    weight = torch.ones(4, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with torch.profiler.profile() as profiler, torch.profiler.record_function("ProfilerStep#0"):
+        optimizer.step(lambda: weight.exp().sum().backward())
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    kinds = [span.kind for span in read_traces([tmp_path / "trace.json"]).timeline.host]
+    assert "operator" in kinds[: kinds.index("optimizer")]

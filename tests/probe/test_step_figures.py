@@ -7,7 +7,7 @@ import pytest
 
 import sample_reports as samples
 from advisor.testing import Lab
-from advisor_reports import modules, scale, trace_charts
+from advisor_reports import formats, modules, scale, trace_charts
 from cuda_scripts import PRODUCTS, ROWS, WIDTH, script, sized
 
 SCRIPT = """
@@ -89,6 +89,8 @@ def test_backward_time_goes_to_the_line_that_caused_it(probe):
     dearest = profile.lines[0]
     assert dearest.code == "return Pause.apply(x)"
     assert dearest.backward_ms > profile.phases.backward_ms / 2
+    steps = next(row for row in profile.ledger.rows if row.part == "steps")
+    assert steps.lines[0].line == dearest.line
 
 
 def test_a_model_called_through_a_method_has_its_modules_by_phase(probe):
@@ -96,7 +98,7 @@ def test_a_model_called_through_a_method_has_its_modules_by_phase(probe):
     assert by_name["net"].method == "score"
     assert by_name["net.blocks.0"].backward_ms > by_name["net.blocks.0.linear"].backward_ms > 0
     dearest = modules.parts_of(report_of(probe))[0]
-    assert (dearest.name, dearest.kind) == ("net.blocks.*", "2 of Block")
+    assert (dearest.name, dearest.kind) == ("net.blocks.*", f"2 {formats.TIMES} Block")
 
 
 def test_phases_lines_modules_and_operators_are_on_one_scale(probe):

@@ -12,7 +12,7 @@ from advisor.features.kineto.memory import MAX_SAMPLES, describe_memory
 from advisor.features.kineto.nesting import outermost
 from advisor.features.kineto.notes import limits_of
 from advisor.features.kineto.operators import operator_times
-from advisor.features.kineto.steps import find_steps, loader_waits, optimizer_steps
+from advisor.features.kineto.steps import find_steps, loader_waits, optimizer_updates
 from advisor.features.kineto.syncs import find_waits
 from advisor.features.kineto.timeline import build_timeline
 from advisor.model.trace import TraceProfile
@@ -28,7 +28,7 @@ def profile_events(events: Events) -> TraceProfile:
     loader = loader_waits(events, steps)
     loading = (Intervals.of(loader) & steps.window).total
     loader_sites = Counter(filter(None, attribution.sites(loader, at_start=True)))
-    updates = steps.during(optimizer_steps(events))
+    updates = steps.during(optimizer_updates(events))
     return TraceProfile(
         steps=len(step_ms) if steps.source else None,
         step_ms=round(float(step_ms.mean()), 6) if steps.source else None,

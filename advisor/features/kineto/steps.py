@@ -1,6 +1,6 @@
 """Finds the steps, and the window of time that every figure refers to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, SupportsFloat
 
 import numpy as np
@@ -58,6 +58,13 @@ def find_steps(events: Events) -> Steps:
 def optimizer_steps(events: Events) -> Table:
     # A subclass that calls `super().step()` is recorded twice.
     return outermost(events.annotations.only(OPTIMIZER_STEP))
+
+
+def optimizer_updates(events: Events) -> Table:
+    """Those steps, from the end of the last backward pass in each. Lightning runs both passes there, as a closure."""
+    calls = optimizer_steps(events)
+    ends = np.append(-np.inf, np.sort(events.operators.only("autograd::engine::evaluate_function").end))
+    return replace(calls, start=np.maximum(calls.start, ends[np.searchsorted(ends, calls.end) - 1]))
 
 
 def loader_waits(events: Events, steps: Steps) -> Table:

@@ -6,7 +6,7 @@ from advisor.features.kineto.communication import collectives
 from advisor.features.kineto.events import Events
 from advisor.features.kineto.kernel_names import TRANSFER
 from advisor.features.kineto.launches import Launches, computation
-from advisor.features.kineto.steps import Steps, loader_waits, optimizer_steps
+from advisor.features.kineto.steps import Steps, loader_waits, optimizer_updates
 from advisor.features.kineto.table import Table
 from advisor.model.trace import Span, SpanKind, Timeline
 
@@ -26,7 +26,7 @@ def build_timeline(events: Events, launches: Launches, waits: Table, steps: Step
             step,
             {
                 "loader": loader_waits(events, steps),
-                "optimizer": optimizer_steps(events),
+                "optimizer": optimizer_updates(events),
                 "operator": operators[in_loop],
             },
         ),

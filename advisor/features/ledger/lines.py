@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from advisor.features.ledger.books import Books
 from advisor.model.ledger import LedgerLine, Part
@@ -18,8 +18,15 @@ FEWEST_SAMPLED_SECONDS = 0.05
 
 
 class LineShares:
-    def __init__(self, books: Books, scouting: Scouting, timeline: Timeline, data_lines: Collection[Place]) -> None:
-        """A step is waiting for data while one of `data_lines` is running."""
+    def __init__(
+        self,
+        books: Books,
+        scouting: Scouting,
+        timeline: Timeline,
+        data_lines: Collection[Place],
+        causes: Mapping[Place, float],
+    ) -> None:
+        """A step is waiting for data while one of `data_lines` is running. `causes` share out its backward pass."""
         self._weighed: defaultdict[Part, defaultdict[Place | None, float]] = defaultdict(lambda: defaultdict(float))
         self._sampled: defaultdict[tuple[Part, Place | None], float] = defaultdict(float)
         samples, stacks = _with_set_up(scouting, timeline)
@@ -31,7 +38,9 @@ class LineShares:
                     part = "data"
                 elif part == "between" and sample.phase in ("forward", "loss"):
                     part = "evaluation"
-                self._add(part, stack[-1] if stack else None, entry.weight * sample.seconds, sample.seconds)
+                moved = causes if part == "steps" and sample.phase == "backward" else {}
+                for place, share in [*moved.items(), (stack[-1] if stack else None, 1 - sum(moved.values()))]:
+                    self._add(part, place, share * entry.weight * sample.seconds, share * sample.seconds)
         for node in books.saves:  # these have been timed
             place = (node.span.site.file, node.span.site.line) if node.span.site else None
             self._add("saving", place, node.weight * node.seconds, FEWEST_SAMPLED_SECONDS)

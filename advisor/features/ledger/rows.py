@@ -10,7 +10,7 @@ from advisor.features.ledger.projection import Projection
 from advisor.features.spans import Node
 from advisor.model.base import Site
 from advisor.model.ledger import Bound, Ledger, LedgerLine, LedgerRow, Part
-from advisor.model.profile import Phases
+from advisor.model.profile import LineTime, Phases
 from advisor.model.scouting import Plan, Scouting
 
 ALWAYS_SHOWN = ("setup", "steps", "data")
@@ -25,6 +25,7 @@ def ledger_of(
     texts: Mapping[str, list[str]] | None = None,
     phases: Phases | None = None,
     batch_lines: Collection[Site] = (),
+    line_times: Collection[LineTime] = (),
 ) -> Ledger | None:
     """None if the script crashed. The rest, which later runs tell, is the code and the script's own batch functions."""
     timeline = scouting.timeline
@@ -40,7 +41,9 @@ def ledger_of(
     if timeline.was_preloaded:
         books.bounds["setup"].add("at least")
     data_lines = {*((site.file, site.line) for site in batch_lines), *_fetching_lines(plan)}
-    shares = LineShares(books, scouting, timeline, data_lines)
+    backward_ms = phases.backward_ms if phases else 0
+    causes = {(each.file, each.line): (each.backward_ms or 0) / backward_ms for each in line_times if backward_ms}
+    shares = LineShares(books, scouting, timeline, data_lines, causes)
     unseen = _unseen(projection, scouting)
     once = () if projection.scope == "job" else ("setup", "after")
     total = sum(seconds for part, seconds in books.seconds.items() if part not in once)

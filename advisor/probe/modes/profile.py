@@ -111,7 +111,7 @@ class ProfileMode(Stepper):
         # Each rank would decide for itself, and leave the others waiting.
         if not self.recorded_steps or self.recorded_steps % self.orders.cycle or self.has_other_ranks:
             return False
-        return self.lines_run + self.modules.calls + self.nodes_made - self.first_node > ENOUGH_WORK
+        return bool(self.lines_run + self.modules.calls + self.nodes_made - self.first_node > ENOUGH_WORK)
 
     def _close_ranges(self) -> bool:
         if not self.step_range:
