@@ -17,6 +17,7 @@ FULL_PRECISIONS = ("32-true", "32", "no")
 WATCHED = (
     *("precision", "mixed_precision", "bf16", "fp16", "tf32", "torch_compile", "optim", "use_cpu"),
     *("benchmark", "deterministic", "detect_anomaly", "strategy", "ddp_find_unused_parameters"),
+    *("gradient_checkpointing", "activation_checkpointing"),
 )
 """The settings that a fix may change. No others are recorded, since some hold tokens."""
 

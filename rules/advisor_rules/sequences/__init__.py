@@ -1,0 +1,1 @@
+"""Work on positions of a sequence that add nothing to the result."""
