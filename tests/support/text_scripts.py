@@ -23,6 +23,7 @@ PARTS = """
 
     def language_model():
         config = transformers.GPT2Config(vocab_size=len(WORDS), n_positions=64, n_embd=32, n_layer=2, n_head=2)
+        config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0.0
         return transformers.GPT2LMHeadModel(config)
 """
 CLASSIFIER = """
@@ -75,4 +76,6 @@ ANSWERS_BY_HAND = """
             optimizer.step()
             optimizer.zero_grad()
         print(f"loss {outputs.loss.item():.4f}")
+    if epoch > 5:
+        print(outputs.logits.argmax(-1))
 """

@@ -38,7 +38,8 @@ def find_switches(evidence: Evidence, stacks: list[list[Site]]) -> list[Switch]:
     found += [
         Switch(source.site(call), partial(_tell_peft, evidence, source, call))
         for source, call in ran
-        if (source.qualified(call.func) or "").endswith(PREPARERS) and not _is_off(call, "use_gradient_checkpointing", 1)
+        if (source.qualified(call.func) or "").endswith(PREPARERS)
+        and not _is_off(call, "use_gradient_checkpointing", 1)
     ]
     used = {(site.file, site.line) for stack in stacks for site in stack[:1]}
     direct = [

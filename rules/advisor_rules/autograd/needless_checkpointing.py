@@ -118,7 +118,9 @@ def _have_one_size(seen: Recomputed) -> bool:
 
 def _switch_off(seen: Recomputed, switches: list[Switch], need: Need, usable: float, memory: str) -> Fix:
     if need.at_worst > usable:
-        raise Declined(f"batches vary in size, and {need.worst} would need {_gb(need.at_worst)}: limit their size first")
+        raise Declined(
+            f"batches vary in size, and {need.worst} would need {_gb(need.at_worst)}: limit their size first"
+        )
     if seen.updates_statistics:
         raise Declined("the second pass updates BatchNorm's statistics again, so they would change without it")
     if not switches:

@@ -18,6 +18,7 @@ MOST_CALLS = 16
 """In a step. A cell that is called for each position has no padded input."""
 MOST_INPUTS, MOST_TAPS, MOST_ENTRIES = 32, 8, 32
 NARROWEST, FEWEST_CLASSES = 8, 200
+MOST_POSITIONS = 2**20
 SLACK = 4
 """Labels may end this much before their tokens do."""
 KEEPS, HIDES = re.compile(r"attention_mask$"), re.compile(r"pad(ding)?_mask$")
@@ -33,7 +34,7 @@ class Holder:
     key: str | None
     in_dict: bool
     kind: str
-    """`mask`, `ids`, `frames`, or `other` if it does not show where the rows end."""
+    """`mask`, `ids`, `frames`, `lengths`, or `other` if it does not show where the rows end."""
     pad: int
     axis: int
 
@@ -174,7 +175,7 @@ class Positions(Collector[PositionsSeen]):
             if any(_relation(given[name], name, other) for _, other, _ in found):
                 continue
             holders = list(self._holders(rows))
-            keys = [each for each, tensor in given.items() if _relation(tensor, each, rows)]
+            keys = [each for each, tensor in given.items() if tensor.dim() > 1 and _relation(tensor, each, rows)]
             padded = self.inputs.setdefault(key, Padded(stack, name, _is_named_a_mask(name), False, holders, keys))
             padded.holders = [each for each in padded.holders if each in holders]
             padded.keys = [each for each in padded.keys if each in keys]
@@ -302,7 +303,9 @@ def _is_named_a_mask(name: str) -> bool:
 
 
 def _entries(value: Any) -> list[tuple[str | None, Any]]:
-    held = value if type(value) is dict else vars(value).get("data") if type(value).__name__ == "BatchEncoding" else None
+    held = (
+        value if type(value) is dict else vars(value).get("data") if type(value).__name__ == "BatchEncoding" else None
+    )
     if isinstance(held, Mapping) and len(held) <= MOST_ENTRIES:
         return [(key, each) for key, each in held.items() if isinstance(key, str) and _is_plain(each)]
     return [(None, value)] if _is_plain(value) else []
@@ -323,6 +326,8 @@ def _arguments(event: Event) -> Iterator[tuple[str, Any]]:
 def _rows_of(tensor: Any, name: str, axis: int | None = None) -> Rows | None:
     """A mask, numbers whose rows end in a run of one value, or vectors whose rows end in zeros."""
     if tensor.requires_grad or tensor.is_complex() or tensor.dim() not in (2, 3) or not tensor.numel():
+        return None
+    if math.prod(tensor.shape[:2]) > MOST_POSITIONS:
         return None
     if tensor.dim() == 3:
         if not tensor.is_floating_point():
@@ -361,9 +366,11 @@ def _trailing(values: Any, kind: str, axis: int) -> Rows | None:
 
 def _relation(tensor: Any, name: str, rows: Rows) -> tuple[str, int, int] | None:
     """If the tensor can be cut where `rows` can: what it is, its padding's value, and the axis of its positions."""
+    count = len(rows.lengths)
+    if tensor.shape == (count,) and not tensor.is_floating_point():
+        return ("lengths", 0, 0) if tensor.tolist() == rows.lengths else None
     if tensor.dim() not in (2, 3) or tensor.requires_grad:
         return None
-    count = len(rows.lengths)
     fits = (a for a in (rows.axis, 1 - rows.axis) if tensor.shape[1 - a] == count)
     # Inputs and targets may be cut from a tensor that is one longer.
     axis = next((a for a in fits if tensor.shape[a] - rows.width in (0, 1)), None)

@@ -79,7 +79,9 @@ def _pad_in_collator(evidence: Evidence, source: Source, trainer: cst.Call, call
         return []
     removals = []
     for at in calls:
-        removals += edits.remove_argument(at.source, _call(at), cst.ensure_type(argument(_call(at), "padding"), cst.Arg))
+        removals += edits.remove_argument(
+            at.source, _call(at), cst.ensure_type(argument(_call(at), "padding"), cst.Arg)
+        )
     given = argument(trainer, "data_collator", 2)
     if not given and (argument(trainer, "processing_class") or argument(trainer, "tokenizer")):
         return removals

@@ -38,18 +38,27 @@ def _cut_in(evidence: Evidence, site: Site, holders: list[Holder]) -> Cut | None
     if not isinstance(owner, cst.For | cst.While | cst.FunctionDef) or not isinstance(owner.body, cst.IndentedBlock):
         return None
     names = {each.name for each in holders}
+    wide = {each.name for each in holders if each.kind != "lengths"}
     bound = names & _bound_by(source, owner)
     origin: cst.CSTNode = owner
     path = _statements_up_to(source, owner.body, call)
     position, at_cut = 0, set(bound)
     for index, statement in enumerate(path[:-1]):
         written = names & variables.changed_in(source, [statement])
-        is_derived = any(not source.is_written(n) for name in bound for n in source.mentions(name, statement))
+        read = (node for name in bound & wide for node in source.mentions(name, statement))
+        is_new = written - at_cut and all(map(source.is_written, read))
         bound |= written
-        if written - at_cut and not is_derived:
-            origin, position, at_cut = statement if not at_cut else origin, index + 1, set(bound)
+        # What was recorded of a variable holds only after the last line that reshapes it.
+        if is_new or (written & at_cut and not _only_moves(source, statement)):
+            origin, position, at_cut = origin if at_cut else statement, index + 1, set(bound)
     held = [each for each in holders if each.name in at_cut]
-    return Cut(source, source.site(origin), path[position], held) if any(e.kind != "other" for e in held) else None
+    return Cut(source, source.site(origin), path[position], held) if at_cut & wide else None
+
+
+def _only_moves(source: Source, statement: Statement) -> bool:
+    calls = source.find(cst.Call, statement)
+    moves = calls and all(method_name(call) in ("to", "cuda", "items", "long", "float") for call in calls)
+    return bool(moves) and not source.find(cst.Subscript, statement) and not source.has_name("T", within=statement)
 
 
 def _bound_by(source: Source, owner: cst.For | cst.While | cst.FunctionDef) -> set[str]:
@@ -70,17 +79,31 @@ def _statements_up_to(source: Source, body: cst.IndentedBlock, last: Statement) 
         current = source.statement(block)
 
 
-def cut_in_step(evidence: Evidence, padded: Padded) -> list[Edit]:
-    if padded.on_the_left:
+def cut_in_step(evidence: Evidence, inputs: list[Padded]) -> list[Edit]:
+    """One batch may reach several models, and a source and its target each have a width of their own."""
+    if any(each.on_the_left for each in inputs):
         raise Declined("the rows are padded on the left, and cutting them would move every token's position")
-    cut = find_cut(evidence, padded)
-    if not cut:
-        raise Declined("no variable of the step holds the padded batch")
+    changes, done, refusals = list[Edit](), set[tuple[str, str | None]](), list[Declined]()
+    for cut in filter(None, (find_cut(evidence, each) for each in inputs)):
+        held = {(each.name, each.key) for each in cut.holders}
+        try:
+            if done.isdisjoint(held):
+                changes += _written(evidence, cut, explained=not changes)
+                done |= held
+        except Declined as reason:
+            refusals.append(reason)
+    if not changes:
+        raise refusals[0] if refusals else Declined("no variable of the step holds the padded batch")
+    return changes
+
+
+def _written(evidence: Evidence, cut: Cut, explained: bool) -> list[Edit]:
     source = cut.source
     width = source.unused_name("longest")
-    lines = [COMMENT, f"{width} = {_last_column(evidence, cut)}"]
-    for name in dict.fromkeys(each.name for each in cut.holders):
-        lines += _narrowed(source, [each for each in cut.holders if each.name == name], width)
+    lines = [COMMENT] * explained + [f"{width} = {_last_column(evidence, cut)}"]
+    wide = [each for each in cut.holders if each.kind != "lengths"]
+    for name in dict.fromkeys(each.name for each in wide):
+        lines += _narrowed(source, [each for each in wide if each.name == name], width)
     return edits.insert_before(source, cut.before, "\n".join(lines))
 
 
@@ -101,9 +124,11 @@ def _code(source: Source, holder: Holder) -> str:
 
 
 def _last_column(evidence: Evidence, cut: Cut) -> str:
-    """From a mask if there is one, since the padding's value may also be a real token."""
-    for holder in sorted(cut.holders, key=lambda each: each.kind != "mask"):
+    """From a mask or the lengths if there are any, since the padding's value may also be a real token."""
+    for holder in sorted(cut.holders, key=lambda each: (each.kind != "mask", each.kind != "lengths")):
         code = _code(cut.source, holder)
+        if holder.kind == "lengths":
+            return f"int({code}.max())"
         if holder.kind == "mask":
             real = f"({code} == 0)" if holder.pad else code
         elif holder.kind == "ids" and (pad := _spelled_pad(evidence, cut, holder.pad)):
@@ -111,7 +136,9 @@ def _last_column(evidence: Evidence, cut: Cut) -> str:
         else:
             continue
         return LAST_COLUMN.format(real=real, across=1 - holder.axis)
-    raise Declined("the step has no mask, and the script does not mask by the padding's value, which may be real data")
+    raise Declined(
+        "the step has no mask or lengths, and the script does not mask by the padding's value, which may be real data"
+    )
 
 
 def _spelled_pad(evidence: Evidence, cut: Cut, pad: int) -> str | None:
@@ -141,7 +168,8 @@ def _masking_values(evidence: Evidence, source: Source, pad: int) -> list[Expres
     compared: list[cst.BaseExpression] = [
         each.comparator
         for each in source.find(cst.ComparisonTarget)
-        if isinstance(each.operator, cst.Equal | cst.NotEqual | cst.GreaterThan) and _compares_tokens(evidence, source, each)
+        if isinstance(each.operator, cst.Equal | cst.NotEqual | cst.GreaterThan)
+        and _compares_tokens(evidence, source, each)
     ]
     compared += [
         call.args[-1].value

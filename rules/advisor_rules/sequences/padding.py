@@ -34,15 +34,15 @@ def padding(evidence: Evidence) -> Iterator[Problem]:
     seen = evidence.collected(Positions.name)
     if not seen.inputs:
         raise NotApplicable("no model is given rows of tokens or a mask")
-    sites = set()
+    by_cause: dict[tuple[str, int], list[Padded]] = {}
     for padded in wasteful_inputs(evidence):
         site = _cause(evidence, padded)
-        if (site.file, site.line) in sites:
-            continue
-        sites.add((site.file, site.line))
+        by_cause.setdefault((site.file, site.line), []).append(padded)
+    for (file, line), inputs in by_cause.items():
+        padded = inputs[0]
         share = model_share(evidence) * padded.work_share * spare_columns(padded)
         yield Problem(
-            site=site,
+            site=Site(file=file, line=line),
             title=f"{1 - sum(padded.mean_lengths) / sum(padded.widths):.0%} of the positions in a batch are padding",
             evidence=[
                 f"The {len(padded.widths)} batches seen at {padded.stack[0]} are {fmean(padded.widths):.0f} wide on"
@@ -51,7 +51,7 @@ def padding(evidence: Evidence) -> Iterator[Problem]:
                 _why(padded),
             ],
             cost=evidence.cost(share, is_bound=True),
-            fix=partial(_shorten, evidence, padded, seen.draws),
+            fix=partial(_shorten, evidence, inputs, seen.draws),
             advice=ADVICE + " Keep the padding out of the loss first, which changes what is learned."
             if padded.reaches_loss
             else ADVICE,
@@ -72,14 +72,14 @@ def _cause(evidence: Evidence, padded: Padded) -> Site:
     return cut.site if cut else padded.stack[0]
 
 
-def _shorten(evidence: Evidence, padded: Padded, draws: bool) -> Fix:
-    if padded.reaches_loss:
+def _shorten(evidence: Evidence, inputs: list[Padded], draws: bool) -> Fix:
+    if any(each.reaches_loss for each in inputs):
         raise Declined("the padded positions get a gradient, so the result depends on how many there are")
     if evidence.plan.compiles:
         raise Declined("the model is compiled, and each new width may compile it again: pad to a few fixed widths")
     if evidence.settings.cudnn_benchmark and gpu_work.layers(evidence) & gpu_work.CONVOLUTIONS:
         raise Declined("cuDNN's benchmark would search again for each new width")
-    changes = _tokenizers.pad_each_batch(evidence, padded) or _trimming.cut_in_step(evidence, padded)
+    changes = _tokenizers.pad_each_batch(evidence, inputs[0]) or _trimming.cut_in_step(evidence, inputs)
     return Fix(
         title="Pad each batch only to its longest row",
         effect="random-stream" if draws else "rounding",

@@ -11,6 +11,7 @@ from advisor_rules.sequences._shares import SMALLEST_SHARE, model_share, spare_c
 from advisor_rules.sequences._trainer import trainer_call
 
 MOST_LABELLED = 0.5
+PICKS = ("topk", "sort", "argsort", "kthvalue", "quantile")
 HELPER = '''\
 def {name}(labels):
     """Arguments with which a causal language model computes logits only where a label follows."""
@@ -36,7 +37,7 @@ def unlabelled_logits(evidence: Evidence) -> Iterator[Problem]:
     Where the loss ignores a position, as in a prompt or an unmasked token, those scores are thrown away.
 
     **Found** in any model, from the gradient of its logits: it is exactly zero at more than half of the positions.
-    Columns that `padding` would remove do not count.
+    Columns that `padding` would remove do not count, and neither does a loss that picks its positions by their scores.
 
     **Fix.** A Hugging Face causal language model is called with `logits_to_keep` and `shift_labels`. The call still
     goes through PEFT, Accelerate and DDP. The `Trainer` gets a subclass that does so in training only. Class:
@@ -46,10 +47,13 @@ def unlabelled_logits(evidence: Evidence) -> Iterator[Problem]:
 
     **Refused** for other models, and where anything but the loss is read from the call's result.
     """
-    heads: list[Head] = [head for head in evidence.collected(Positions.name).heads if head.rows and head.stack]
+    seen = evidence.collected(Positions.name)
+    heads: list[Head] = [
+        head for head in seen.heads if head.rows and head.stack and len(head.shape) + bool(seen.inputs) > 2
+    ]
     if not heads:
         raise NotApplicable("no model was trained to score many classes")
-    for head in heads:
+    for head in (each for each in heads if each.selects or not _may_pick_by_score(evidence)):
         padded = (each for each in wasteful_inputs(evidence) if not each.reaches_loss)
         in_use = 1 - max(map(spare_columns, padded), default=0)
         labelled = head.rows_with_gradient / head.rows
@@ -70,6 +74,11 @@ def unlabelled_logits(evidence: Evidence) -> Iterator[Problem]:
                 " `head(hidden[labels != ignored])`, and give the loss the same labels.",
                 expected_gain=0.8 * share,
             )
+
+
+def _may_pick_by_score(evidence: Evidence) -> bool:
+    """A loss on the hardest positions needs the logits of all of them."""
+    return any(each.name in PICKS and each.calls_in_steps for each in evidence.survey.operations)
 
 
 def _select(evidence: Evidence, head: Head) -> Fix:
