@@ -1,0 +1,131 @@
+"""Reads the tape: which call feeds which, where a call is written, and what a set of calls costs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+
+import libcst as cst
+
+from advisor.analysis.evidence import Evidence
+from advisor.analysis.line_costs import epoch_share_between_steps, matters, share_with_backward
+from advisor.analysis.recorded_calls import OPERATORS, called_name
+from advisor.model.base import Site
+from advisor.model.report import Cost
+from advisor.model.tape import TapedCall
+from advisor.patching.source import Declined, Source
+
+SMALLEST_SHARE = 0.05
+VIEWS = {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute", "t", "__getitem__"),
+    *("expand", "expand_as", "view_as", "contiguous", "detach", "split", "chunk", "unbind", "narrow", "select"),
+}
+CASTS = {"to", "float", "double", "half", "long", "int", "bool", "type", "type_as", "cuda", "cpu", "clone"}
+ELEMENTWISE = {
+    *("add", "sub", "mul", "div", "pow", "neg", "abs", "square", "sqrt", "rsqrt", "exp", "log", "__rsub__", "__rdiv__"),
+    *("__rpow__", "eq", "ne", "gt", "lt", "ge", "le", "__eq__", "__and__", "__or__", "__invert__", "logical_and"),
+    *("where", "masked_fill", "clamp", "clamp_min", "clamp_max", "relu", "gelu", "silu", "tanh", "sigmoid"),
+    *("maximum", "minimum", "cos", "sin", "log1p", "softplus", "leaky_relu"),
+}
+REDUCTIONS = {"sum", "mean", "norm", "linalg_norm", "linalg_vector_norm", "amax", "amin", "any", "all", "logsumexp"}
+PRODUCTS = {"linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "dot", "addmm", "einsum"}
+REPEATABLE = {
+    *(VIEWS | CASTS | ELEMENTWISE | REDUCTIONS | PRODUCTS),
+    *("softmax", "log_softmax", "normalize", "layer_norm", "rms_norm", "cat", "stack", "max", "min", "argmax"),
+    *("argmin", "cosine_similarity", "mse_loss", "l1_loss", "cross_entropy", "conv1d", "conv2d", "std", "var", "outer"),
+}
+"""Calls that draw no random numbers and change nothing, whatever mode a model is in."""
+OPERATOR_NAMES = OPERATORS | {cst.BitAnd: ("__and__",), cst.MatrixMultiply: ("matmul", "__matmul__", "__rmatmul__")}
+
+Line = tuple[str, int]
+
+
+class Taped:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence, self.calls = evidence, evidence.survey.tape.calls
+
+    @cached_property
+    def _takers(self) -> dict[int, list[TapedCall]]:
+        takers = defaultdict(list)
+        for call in self.calls:
+            for source in self.sources(call):
+                takers[id(source)].append(call)
+        return takers
+
+    def sources(self, call: TapedCall) -> list[TapedCall]:
+        return [self.calls[place] for place in call.sources]
+
+    def takers(self, call: TapedCall) -> list[TapedCall]:
+        return self._takers.get(id(call), [])
+
+    def onward(self, first: TapedCall, passes: Callable[[TapedCall], bool]) -> tuple[list[TapedCall], list[TapedCall]]:
+        """The calls that a result goes through while they pass a test, and those at which it then arrives."""
+        inside, ends = [first], list[TapedCall]()
+        for call in inside:
+            for taker in self.takers(call):
+                if not any(taker is each for each in (*inside, *ends)):
+                    (inside if passes(taker) else ends).append(taker)
+        return inside, ends
+
+    def under(self, file: str, lines: Iterable[int]) -> list[TapedCall]:
+        """The calls that these lines make, themselves or through other code."""
+        wanted = set(lines)
+        return [call for call in self.calls if any(each.file == file and each.line in wanted for each in call.stack)]
+
+    def written_as(self, source: Source, node: cst.CSTNode) -> TapedCall | None:
+        """The call that this very expression makes."""
+        line, names = source.lines(node)[-1], _names(source, node)
+        end = line, len(source.text[source.line_start(line) : source.span(node)[1]].encode())
+        here = (call for call in self.calls if call.site.file == source.file and call.site.call_end == end)
+        return next((call for call in here if not call.through and call.name in names), None)
+
+    def expression(self, call: TapedCall) -> tuple[Source, cst.BaseExpression]:
+        source = self.evidence.source(call.site)
+        for node in source.expressions_at(call.site):
+            if isinstance(node, cst.Call) if call.through else call.name in _names(source, node):
+                return source, node
+        raise Declined(f"the call at {call.site} is made indirectly")
+
+    def cost(self, calls: list[TapedCall]) -> Cost | None:
+        """With their backward pass. A line is shared by the time of its calls. None if it is too small to report."""
+        lines = list(dict.fromkeys(line_of(call.site) for call in calls))
+        on_lines = sum(call.seconds for call in self.calls if line_of(call.site) in lines)
+        return cost_of_lines(self.evidence, lines, sum(call.seconds for call in calls) / (on_lines or 1))
+
+
+def cost_of_lines(evidence: Evidence, lines: list[Line], part: float = 1) -> Cost | None:
+    """As a share of a step, or of an epoch if more of it lies between the steps."""
+    in_steps, between = part * share_with_backward(evidence, lines), part * epoch_share_between_steps(evidence, lines)
+    if between > in_steps * steps_share(evidence):
+        return Cost(share=between, is_of_epoch=True) if between >= SMALLEST_SHARE else None
+    return evidence.cost(in_steps) if matters(evidence, in_steps, SMALLEST_SHARE) else None
+
+
+def steps_share(evidence: Evidence) -> float:
+    """The part of an epoch that is steps."""
+    plan = evidence.plan
+    in_steps = (plan.steps_per_epoch or 0) * plan.step_seconds
+    return min(1.0, in_steps / plan.epoch_seconds) if in_steps and plan.epoch_seconds else 1.0
+
+
+def line_of(site: Site) -> Line:
+    return site.file, site.line
+
+
+def by_line(calls: Iterable[TapedCall]) -> Iterator[list[TapedCall]]:
+    groups = defaultdict(list)
+    for call in calls:
+        groups[line_of(call.site)].append(call)
+    return iter(groups.values())
+
+
+def shape_text(shape: list[int]) -> str:
+    return " x ".join(f"{length:,}" for length in shape)
+
+
+def _names(source: Source, node: cst.CSTNode) -> tuple[str, ...]:
+    if isinstance(node, cst.BinaryOperation | cst.AugAssign):
+        return OPERATOR_NAMES.get(type(node.operator), ())
+    if isinstance(node, cst.Subscript):
+        return "__getitem__", "__setitem__"
+    name = called_name(source, node)
+    return (name, f"_sparse_{name}", f"linalg_{name}", name.removeprefix("sp")) if name else ()

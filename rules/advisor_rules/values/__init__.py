@@ -1,0 +1,1 @@
+"""Waste that shows in the values on the tape, however the code is spelled."""

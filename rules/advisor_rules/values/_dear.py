@@ -1,0 +1,105 @@
+"""One place at which an operator has a cheaper equal, and what its rewrites share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import libcst as cst
+
+from advisor.analysis import Assumption, CallsTorch, NeverUses, Place, require
+from advisor.analysis.recorded_calls import operands
+from advisor.analysis.variables import changed_in, definition, names_in, number, readers
+from advisor.engine import Declined, Edit, Evidence, Fix
+from advisor.model.tape import TapedCall
+from advisor.patching import Source, argument, edits
+
+NO_AUTOCAST = NeverUses((".autocast",), "would run the new product with fewer bits")
+
+
+@dataclass
+class Rewritten:
+    edits: list[Edit]
+    assumes: list[Assumption] = field(default_factory=list)
+    precautions: list[Edit] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Dear:
+    calls: list[TapedCall]
+    """The cause comes first."""
+    title: str
+    seen: str
+    advice: str
+    rewrite: Callable[[], Rewritten] | None = None
+
+
+def as_one_fix(evidence: Evidence, found: list[Dear], is_between_steps: bool) -> Fix:
+    done, reasons = list[Rewritten](), list[Declined]()
+    for each in found:
+        try:
+            if each.rewrite:
+                rewritten = each.rewrite()
+                require(evidence.program, rewritten.assumes)
+                evidence.project.patched(dict.fromkeys(edit for part in (*done, rewritten) for edit in part.edits))
+                done.append(rewritten)
+        except Declined as reason:
+            reasons.append(reason)
+    if not done:
+        raise reasons[0]
+    return Fix(
+        title=found[0].advice.partition(".")[0],
+        effect="rounding",
+        edits=list(dict.fromkeys(edit for each in done for edit in each.edits)),
+        touches_output=is_between_steps,
+        precautions=[edit for each in done for edit in each.precautions],
+        assumes=[assumption for each in done for assumption in each.assumes],
+    )
+
+
+def with_helper(source: Source, name: str, template: str) -> tuple[str, list[Edit]]:
+    """Defines a helper below the imports. In its template, `{name}` is its own name and `{torch}` is torch's."""
+    name, (torch, imports) = source.unused_name(name), edits.reference(source, "torch")
+    cache, more = edits.reference(source, "functools.lru_cache") if "{cache}" in template else ("", [])
+    code = template.format(name=name, torch=torch, cache=cache)
+    return name, [*imports, *more, *edits.after_imports(source, f"\n{code}\n")]
+
+
+def axis_of(source: Source, call: cst.Call, rank: int) -> int:
+    """The one axis that a reduction removes, as it is written."""
+    given, rest = argument(call, "dim") or argument(call, "axis"), operands(source, call)[1:]
+    axis = number(source, given.value if given else next(iter(rest), None))
+    if not isinstance(axis, int) or len(rest) + sum(bool(arg.keyword) for arg in call.args) != 1 or axis >= rank:
+        raise Declined(f"the reduction at {source.site(call)} is not along one fixed axis")
+    return axis
+
+
+@dataclass
+class Inlining:
+    """Looks through variables that serve only the statement which is rewritten."""
+
+    source: Source
+    root: cst.BaseExpression
+    passed: dict[cst.Assign, set[cst.CSTNode]] = field(default_factory=dict)
+
+    def value(self, node: cst.BaseExpression) -> cst.BaseExpression:
+        while isinstance(node, cst.Name) and (assignment := definition(self.source, node)):
+            self.passed.setdefault(assignment, set()).add(node)
+            node = assignment.value
+        return node
+
+    def replace(self, code: str, kept: list[cst.BaseExpression]) -> Rewritten:
+        """`kept` are the parts of the old code that the new code repeats."""
+        source, last = self.source, self.source.statement(self.root)
+        removed = [source.statement(each) for each in self.passed]
+        for assignment, uses in self.passed.items():
+            name = source.code(assignment.targets[0].target)
+            if others := [each for each in readers(source, source.statement(assignment), name) if each not in uses]:
+                raise Declined(f"`{name}` is also read at {source.site(others[0])}")
+        siblings = source.siblings(last)
+        between = siblings[min(map(siblings.index, (*removed, last))) : siblings.index(last)]
+        inputs = {name for each in kept for name in names_in(source, each)}
+        if changed := inputs & changed_in(source, (each for each in between if each not in removed)):
+            raise Declined(f"`{min(changed)}` changes before {source.site(self.root)}")
+        calls = [call for part in (self.root, *self.passed) for call in source.find(cst.Call, part)]
+        replaced = [call for call in calls if not any(call in source.find(cst.Call, each) for each in kept)]
+        changes = [*edits.remove_statements(source, removed), *edits.replace(source, self.root, code)]
+        return Rewritten(changes, [CallsTorch(Place(source, call)) for call in replaced])
