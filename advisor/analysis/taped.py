@@ -96,7 +96,7 @@ def cost_of_lines(evidence: Evidence, lines: list[Line], part: float = 1) -> Cos
     """As a share of a step, or of an epoch if more of it lies between the steps."""
     in_steps, between = part * share_with_backward(evidence, lines), part * epoch_share_between_steps(evidence, lines)
     if between > in_steps * steps_share(evidence):
-        return Cost(share=between, is_of_epoch=True) if between >= SMALLEST_SHARE else None
+        return Cost(epoch_share=between) if between >= SMALLEST_SHARE else None
     return evidence.cost(in_steps) if matters(evidence, in_steps, SMALLEST_SHARE) else None
 
 

@@ -59,6 +59,8 @@ class Problem:
     advice: str | None = None
     expected_gain: float | None = None
     """The share of time that the fix might save, which orders the trials. By default, the cost's share."""
+    is_last_resort: bool = False
+    """It is reported only if no other finding speaks of its line."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from advisor.analysis import require
 from advisor.analysis.evidence import CollectorFailed, Evidence, NotApplicable, NotMeasured
 from advisor.engine.definition import Fix, Problem, Rule, error_text
+from advisor.engine.explaining import is_explained
 from advisor.engine.ignoring import is_ignored, protected_line
 from advisor.model.base import Site
 from advisor.model.recording import Observed
@@ -50,12 +51,15 @@ class Diagnosis:
 
 
 def diagnose(rules: Sequence[Rule], evidence: Evidence) -> Diagnosis:
-    outcomes, found = [], list[tuple[Finding, Sequence[Fix], float]]()
+    outcomes, found = list[RuleOutcome](), list[tuple[Finding, Sequence[Fix], float]]()
+    last_resorts: list[tuple[int, Rule, Problem]] = []
     for each in rules:
         state: RuleState
         reason = None
         try:
             problems = [problem for problem in each.inspect(evidence) if not _is_ignored(each, problem.site, evidence)]
+            last_resorts += [(len(outcomes), each, problem) for problem in problems if problem.is_last_resort]
+            problems = [problem for problem in problems if not problem.is_last_resort]
             found += [_written_up(each, problem, evidence) for problem in problems]
             state = "finding" if problems else "passed"
         except NotApplicable as error:
@@ -67,6 +71,11 @@ def diagnose(rules: Sequence[Rule], evidence: Evidence) -> Diagnosis:
         except (Exception, SystemExit) as error:
             state, reason = "error", error_text(error)
         outcomes.append(RuleOutcome(rule=each.id, title=each.title, why=each.why, state=state, reason=reason))
+    explained = [finding for finding, _, _ in found]
+    for index, each, problem in last_resorts:
+        if not (problem.site and is_explained(problem.site, explained, evidence)):
+            found.append(_written_up(each, problem, evidence))
+            outcomes[index] = outcomes[index].model_copy(update={"state": "finding"})
     found.sort(key=lambda entry: (-entry[2], -(entry[0].cost.bytes or 0)))
     if evidence.probed and evidence.survey.preview:
         found.sort(key=lambda entry: entry[0].rule not in PREVIEWED)
@@ -101,7 +110,8 @@ def _written_up(rule: Rule, problem: Problem, evidence: Evidence) -> tuple[Findi
         advice=problem.advice,
         declined=declined,
     )
-    return finding, fixes, (problem.cost.share or 0) if problem.expected_gain is None else problem.expected_gain
+    share = problem.cost.share or problem.cost.epoch_share or 0
+    return finding, fixes, share if problem.expected_gain is None else problem.expected_gain
 
 
 def _sound(rule: Rule, alternatives: Sequence[Fix], evidence: Evidence) -> list[Fix]:

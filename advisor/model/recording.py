@@ -9,6 +9,7 @@ from .profile import CalledModule, MatrixRate
 from .record import Record
 from .samples import SampleWork
 from .scouting import Outcome
+from .tape import Tape
 
 GeneratorKind = Literal["python", "numpy", "numpy-legacy", "torch"]
 
@@ -329,6 +330,7 @@ class Survey(Observed):
     operations: list[Operation] = []
     """From the steps that were not timed, and from between steps."""
     samples: SampleWork = SampleWork()
+    tape: Tape = Tape()
     from_plug_ins: dict[str, Any] = {}
     """The record of each plug-in's collector, as JSON. Rules get it typed, from `Evidence.collected`."""
 

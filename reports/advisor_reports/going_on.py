@@ -4,7 +4,7 @@ import math
 import shlex
 from typing import NamedTuple
 
-from advisor.model.report import Report
+from advisor.model.report import Finding, Report
 from advisor_reports import verdict
 
 LONGEST_SIZED_BUDGET = 400
@@ -26,7 +26,18 @@ def steps(report: Report, folder: str) -> list[Step]:
             )
             for rule in untimed
         ),
+        *([proving_an_edit(report)] if any(needs_an_edit(report, each) for each in report.findings) else []),
     ]
+
+
+def needs_an_edit(report: Report, finding: Finding) -> bool:
+    is_patched = any(report.findings[trial.finding] is finding for trial in report.trials)
+    return report.kind == "check" and not (is_patched or report.preview or report.crash)
+
+
+def proving_an_edit(report: Report) -> Step:
+    command = shlex.join(["advisor", "verify", "--against", "HEAD", *report.command])
+    return Step("To prove an edit of your own against your last git commit:", command)
 
 
 def _checking_on(report: Report, folder: str) -> list[Step]:

@@ -10,6 +10,7 @@ from ...model.recording import Operation, TensorInfo
 from ..collector import Collector
 from ..faults import PROBE_FOLDER
 from ..hooks.work import tensors_in
+from .tape import Taping
 
 MASK_USERS = ("masked_fill", "masked_fill_", "where")
 MOST_CALL_SITES = 4000
@@ -33,11 +34,11 @@ class Operations(Collector[list[Operation]]):
         torch: Any = sys.modules.get("torch")
         if self._mode or not torch:
             return
-        note = partial(self.safely, self._note)
+        note, call = partial(self.safely, self._note), self.run.use(Taping).call
 
         class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-                result = function(*args, **kwargs or {})
+                result = call(function, args, kwargs or {})
                 if not torch.compiler.is_compiling():
                     note(function, args, kwargs or {}, result)
                 return result

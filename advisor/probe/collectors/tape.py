@@ -30,8 +30,6 @@ TAKE_ONLY_THE_FORM = {
     *(f"new_{kind}" for kind in ("zeros", "ones", "empty", "full", "tensor")),
 }
 HAVE_EFFECTS = ("batch_norm", "instance_norm", "backward", "grad", "all_", "broadcast", "reduce", "_foreach", "_amp")
-CUSTOM_FUNCTIONS = os.path.join("torch", "autograd", "function.py")
-"""What such a function saves is read in the backward pass, which is not on the tape."""
 LAYER_CALLS = os.path.join("torch", "nn", "modules", "module.py")
 
 
@@ -71,7 +69,7 @@ class Taping(Collector[Tape]):
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Makes the call, and records it."""
         name = getattr(function, "__name__", "")
-        if name == "__get__" or name in ASK_ONLY_THE_FORM or self.error or not self._is_recording():
+        if name in ASK_ONLY_THE_FORM or name.startswith("_record_function") or self.error or not self._is_recording():
             return function(*args, **kwargs)
         started = perf_counter()
         made = function(*args, **kwargs)
@@ -89,6 +87,10 @@ class Taping(Collector[Tape]):
 
     def _is_in(self, *kinds: str) -> bool:
         return any(event.kind in kinds for event in self.run.work.open)
+
+    def _is_in_a_custom_function(self) -> bool:
+        """What an `autograd.Function` saves is read in the backward pass, which is not on the tape."""
+        return not (self.torch._C._is_fwd_grad_enabled() or self.torch.is_inference_mode_enabled())
 
     def _is_recording(self) -> bool:
         if not self._reach or self.torch.compiler.is_compiling():
@@ -110,7 +112,7 @@ class Taping(Collector[Tape]):
         if any(found is None and each.grad_fn is not None for found, each in zip(held, inputs, strict=True)):
             reach.use(each for each in reach.results[-200:] if each.step == self._step)  # native code made it
         sources = [] if name in TAKE_ONLY_THE_FORM else list(dict.fromkeys(filter(None, held)))
-        place, is_hidden = self._place(name, args, kwargs, inputs, outputs)
+        place = None if name == "__set__" else self._place(name, args, kwargs, inputs, outputs)
         if place is None:
             reach.use(sources)
             return
@@ -121,20 +123,30 @@ class Taping(Collector[Tape]):
         if writes and held[0]:
             held[0].call.is_constant = False
         lasts = (writes and not (held[0] and held[0].step == self._step)) or "out" in kwargs
-        if lasts or is_hidden or name.startswith(HAVE_EFFECTS) or not (outputs or writes):
+        if lasts or self._is_in_a_custom_function() or name.startswith(HAVE_EFFECTS) or not (outputs or writes):
             reach.use([result])
         for memory in [*map(reach.memory_of, outputs), *memories[:writes]]:
-            is_a_view_of_an_older = not writes and any(memory is m and not h for m, h in zip(memories, held, strict=True))
+            is_a_view_of_an_older = not writes and any(
+                memory is m and not h for m, h in zip(memories, held, strict=True)
+            )
             if is_a_view_of_an_older:
                 reach.use([result])
             else:
                 reach.put(result, memory)
 
-    def _count(self, result: Result, sources: list[Result], inputs: list[Any], outputs: list[Any], seconds: float) -> None:
+    def _count(
+        self, result: Result, sources: list[Result], inputs: list[Any], outputs: list[Any], seconds: float
+    ) -> None:
         call, place = result.call, result.place
-        call.calls, call.calls_in_steps, call.seconds = call.calls + 1, call.calls_in_steps + self.in_step, call.seconds + seconds
-        call.sources += [each.place for each in sources[:16] if each.place not in call.sources]
-        result.run = max((each.run + 1 for each in sources if each.place == place and each.step == self._step), default=0)
+        call.calls, call.calls_in_steps, call.seconds = (
+            call.calls + 1,
+            call.calls_in_steps + self.in_step,
+            call.seconds + seconds,
+        )
+        call.sources += sorted({each.place for each in sources[:16]}.difference(call.sources))
+        result.run = max(
+            (each.run + 1 for each in sources if each.place == place and each.step == self._step), default=0
+        )
         call.grows = max(call.grows, result.run)
         for described, first, tensor in zip(call.inputs, self._first_inputs[place], inputs, strict=False):
             described.is_kept &= first() is tensor
@@ -145,21 +157,18 @@ class Taping(Collector[Tape]):
             self._last_step[place] = self._step
             call.is_constant = call.is_constant and self.sameness.holds(place, outputs)
 
-    def _place(
-        self, name: str, args: Any, kwargs: dict[str, Any], inputs: list[Any], outputs: list[Any]
-    ) -> tuple[int | None, bool]:
-        """None for a call that the script did not cause. Also whether its result may be read out of our sight."""
+    def _place(self, name: str, args: Any, kwargs: dict[str, Any], inputs: list[Any], outputs: list[Any]) -> int | None:
+        """None for a call that the script did not cause."""
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code.co_name != "__torch_function__":
             frame = frame.f_back
         while frame and is_wrapper(frame):
             frame = frame.f_back
         if not frame or frame.f_code.co_filename.startswith(PROBE_FOLDER):
-            return None, False
-        users, through, is_hidden, inner = list[FrameType](), None, False, frame
+            return None
+        users, through, inner = list[FrameType](), None, frame
         while frame and len(users) < MOST_FRAMES:
             file = frame.f_code.co_filename
-            is_hidden |= file.endswith(CUSTOM_FUNCTIONS)
             if self.run.sites.user_file(file):
                 users.append(frame)
             elif not (users or file.endswith(LAYER_CALLS) or file.startswith(PROBE_FOLDER)):
@@ -169,8 +178,10 @@ class Taping(Collector[Tape]):
         if users and key not in self._places:
             self._places[key] = len(self.calls)
             self._first_inputs[len(self.calls)] = [weakref.ref(each) for each in inputs[:4]]
-            self.calls.append(self._described(name, users, through, {**dict(enumerate(args)), **kwargs}, inputs, outputs))
-        return self._places.get(key), is_hidden
+            self.calls.append(
+                self._described(name, users, through, {**dict(enumerate(args)), **kwargs}, inputs, outputs)
+            )
+        return self._places.get(key)
 
     def _described(
         self,
@@ -204,7 +215,7 @@ def _describe(tensor: Any) -> TapedTensor:
 
 
 def _writes(name: str, kwargs: dict[str, Any]) -> bool:
-    is_operator = name in ("__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__iand__", "__ior__")
+    is_operator = name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__iand__", "__ior__")
     return is_operator or (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))
 
 

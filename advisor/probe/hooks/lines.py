@@ -34,6 +34,7 @@ class LineTracer:
         """Where time is booked. None only notes which lines run."""
         self.on_line: Callable[[Line | None], None] | None = None
         self.on_return: Callable[[FrameType, Any], None] | None = None
+        self.on_untimed_return: Callable[[FrameType, Any], None] | None = None
         self.waits_for: list[int] = []
         """GPUs to wait for after each timed line, or their work would be booked to whichever line waits next."""
         self.times: defaultdict[tuple[str, Line], list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
@@ -127,6 +128,8 @@ class LineTracer:
             self.ran.add(line)
             if not self.bucket and self._is_grinding(frame):
                 frame.f_trace_lines = False
+        elif event == "return" and not self.bucket and self.on_untimed_return:
+            self.on_untimed_return(frame, argument)
         if self.bucket and self._open and self._open[-1][0] is frame:
             self._book()
             if event == "line":

@@ -12,6 +12,7 @@ from ..collectors.line_times import LineTimes
 from ..collectors.operations import Operations
 from ..collectors.precision import Precision
 from ..collectors.samples import Samples
+from ..collectors.tape import Taping
 from ..hooks.loops import Pass
 from ..hooks.stepping import Stepper
 from ..hooks.work import Event
@@ -32,6 +33,8 @@ class SurveyMode(Stepper):
         super().__init__(session, orders)
         run = self.run = Collecting(session)
         self.graphs, self.operations, self.lines = run.use(Graphs), run.use(Operations), run.use(LineTimes).tracer
+        self.tape = run.use(Taping)
+        self.lines.on_untimed_return = self.tape.note_return
         for kind in (Precision, Datasets, BatchLines):
             run.use(kind)
         run.use(Samples).watched_steps = orders.timed_steps.start - orders.compiles
@@ -136,6 +139,8 @@ class SurveyMode(Stepper):
         lists_this_step = self.in_step and not (self._runs_unwatched() or self._has_seen_enough())
         if lists_this_step or (not self.in_step and self.session.loops.stack):
             self.operations.resume()
+        else:
+            self.tape.lose_sight()
 
 
 def _use_compiled_code(wanted: bool) -> None:

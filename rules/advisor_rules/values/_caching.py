@@ -16,7 +16,20 @@ PURE_BUILTINS = {
     *("abs", "all", "any", "bool", "divmod", "enumerate", "float", "int", "len", "list", "max", "min", "pow", "range"),
     *("reversed", "round", "set", "dict", "sorted", "sum", "tuple", "zip", "ValueError"),
 }
-IMPURE = ("load", "save", "read", "write", "fromfile", "genfromtxt", "memmap", "seed", "set_", "get_", "is_", "Parameter")
+IMPURE = (
+    "load",
+    "save",
+    "read",
+    "write",
+    "fromfile",
+    "genfromtxt",
+    "memmap",
+    "seed",
+    "set_",
+    "get_",
+    "is_",
+    "Parameter",
+)
 SAME_EVERYWHERE = NeverUses(
     ("torch.nn.DataParallel", "torch.jit", "torch.set_default_device", "torch.set_default_dtype"),
     "a cached tensor would not follow",
@@ -91,7 +104,9 @@ def _require_plain_inputs(function: Function) -> None:
             raise Declined(f"`{function.name}` reads `{name}`, which is not a plain value that a cache can be keyed on")
 
 
-def _purity(evidence: Evidence, source: Source, node: cst.FunctionDef, outer: list[cst.FunctionDef]) -> Iterator[Assumption]:
+def _purity(
+    evidence: Evidence, source: Source, node: cst.FunctionDef, outer: list[cst.FunctionDef]
+) -> Iterator[Assumption]:
     if node in outer or any(source.find(kind, node) for kind in (cst.Global, cst.Nonlocal, cst.Yield)):
         raise Declined(f"`{node.name.value}` does more than compute a result")
     names = [each for each in source.find(cst.Name, node) if each in source.mentions(each.value, node)]

@@ -58,9 +58,8 @@ def as_one_fix(evidence: Evidence, found: list[Dear], is_between_steps: bool) ->
 def with_helper(source: Source, name: str, template: str) -> tuple[str, list[Edit]]:
     """Defines a helper below the imports. In its template, `{name}` is its own name and `{torch}` is torch's."""
     name, (torch, imports) = source.unused_name(name), edits.reference(source, "torch")
-    cache, more = edits.reference(source, "functools.lru_cache") if "{cache}" in template else ("", [])
-    code = template.format(name=name, torch=torch, cache=cache)
-    return name, [*imports, *more, *edits.after_imports(source, f"\n{code}\n")]
+    code = template.format(name=name, torch=torch)
+    return name, [*imports, *edits.after_imports(source, f"\n{code}\n")]
 
 
 def axis_of(source: Source, call: cst.Call, rank: int) -> int:

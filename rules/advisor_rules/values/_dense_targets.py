@@ -79,10 +79,11 @@ class _Target:
             return self._number(node)
         node = self.inlining.value(node)
         made = self.taped.written_as(source, node)
-        if made and isinstance(node, cst.BinaryOperation) and made.name not in ("matmul", "__matmul__"):
-            if len(made.inputs) == sum(map(self._is_taped, (node.left, node.right))):
-                left, right = (self.weight(each, is_label) for each in (node.left, node.right))
-                return f"({left}) {source.code(node.operator).strip()} ({right})"
+        if made and isinstance(node, cst.BinaryOperation) and made.name in ELEMENTWISE:
+            if len(made.inputs) != sum(map(self._is_taped, (node.left, node.right))):
+                raise Declined(f"the target at {source.site(node)} depends on another tensor")
+            left, right = (self.weight(each, is_label) for each in (node.left, node.right))
+            return f"({left}) {source.code(node.operator).strip()} ({right})"
         if made and isinstance(node, cst.Call):
             return self._called(node, made, is_label)
         raise Declined(f"the target at {source.site(node)} is more than a label and two numbers")

@@ -77,7 +77,11 @@ def _nest(source: Source, outer: cst.For) -> list[cst.For]:
 
 
 def _output(taped: Taped, source: Source, part: cst.CSTNode | None, indices: list[str]) -> Output:
-    if isinstance(part, cst.AugAssign) and isinstance(part.operator, cst.AddAssign) and isinstance(part.target, cst.Name):
+    if (
+        isinstance(part, cst.AugAssign)
+        and isinstance(part.operator, cst.AddAssign)
+        and isinstance(part.target, cst.Name)
+    ):
         return Output(part.target, part.value, f"{part.target.value} += @.sum(0)")
     call = part.value if isinstance(part, cst.Expr) else None
     if isinstance(call, cst.Call) and method_name(call) == "append" and isinstance(receiver(call), cst.Name):
@@ -93,7 +97,9 @@ def _output(taped: Taped, source: Source, part: cst.CSTNode | None, indices: lis
     return Output(target.value, part.value, f"{source.code(target)} = @.to({target.value.value})")
 
 
-def _require_independence(taped: Taped, source: Source, nest: list[cst.For], outputs: list[Output], own: list[str]) -> None:
+def _require_independence(
+    taped: Taped, source: Source, nest: list[cst.For], outputs: list[Output], own: list[str]
+) -> None:
     outer, holders = nest[0], [each.holder for each in outputs]
     collected = [source.code(each.holder) for each in outputs if "extend" in each.template]
     if not outputs or len(set(collected)) < len(collected):
@@ -105,7 +111,9 @@ def _require_independence(taped: Taped, source: Source, nest: list[cst.For], out
         if later := [each for each in readers(source, outer, name) if not contains(source, outer, each)]:
             raise Declined(f"`{name}` is read after the loop, at {source.site(later[0])}")
         first = min(source.mentions(name, outer), key=source.span)
-        if not source.is_written(first) or source.mentions(name, source.statement(first)) != [first] and name in own[len(nest) :]:
+        if not source.is_written(first) or (
+            source.mentions(name, source.statement(first)) != [first] and name in own[len(nest) :]
+        ):
             raise Declined(f"an iteration takes `{name}` from the one before")
     for index in (each for name in own[: len(nest)] for each in source.mentions(name, nest[-1].body)):
         subscript = source.enclosing(index, cst.Subscript)
@@ -127,7 +135,9 @@ def _torch_calls(taped: Taped, source: Source, loop: cst.For, outputs: list[Outp
     for call in calls:
         made = taped.written_as(source, call)
         if not made or made.name not in REPEATABLE:
-            raise Declined(f"`{source.code(call.func)}` at {source.site(call)} cannot be run for all iterations at once")
+            raise Declined(
+                f"`{source.code(call.func)}` at {source.site(call)} cannot be run for all iterations at once"
+            )
     under = taped.under(source.file, source.lines(loop.body))
     if any(each.dtype == "bool" for call in under if call.name == "__getitem__" for each in call.inputs[1:]):
         raise Declined("a mask gives each iteration another number of values")

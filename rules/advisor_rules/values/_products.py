@@ -16,28 +16,28 @@ from advisor_rules.values._dear import NO_AUTOCAST, Dear, Inlining, Rewritten, w
 MATRIX_PRODUCTS = ("mm", "matmul", "__matmul__", "bmm", "_sparse_mm", "spmm")
 SMALLEST_SIDE = 32
 
-SPARSE_PRODUCT = '''@{cache}(maxsize=16)
-def {name}_rows(matrix, version):
-    """The matrix and its transpose as compressed rows, which multiply much faster than coordinates."""
-    return matrix.coalesce().to_sparse_csr(), matrix.t().coalesce().to_sparse_csr()
+SPARSE_PRODUCT = '''class SparseProduct({torch}.autograd.Function):
+    compressed = {torch}.utils.weak.WeakIdKeyDictionary()
 
-
-class SparseProduct({torch}.autograd.Function):
     @staticmethod
-    def forward(ctx, rows, transposed, dense):
-        ctx.transposed = transposed
+    def forward(ctx, matrix, dense):
+        known = SparseProduct.compressed
+        if matrix not in known or known[matrix][0] != matrix._version:
+            known[matrix] = matrix._version, *(each.coalesce().to_sparse_csr() for each in (matrix, matrix.t()))
+        _, rows, ctx.transposed = known[matrix]
         return rows @ dense.contiguous()
 
     @staticmethod
     def backward(ctx, grad):
-        return None, None, ctx.transposed @ grad.contiguous()
+        return None, ctx.transposed @ grad.contiguous()
 
 
 def {name}(matrix, dense):
+    """A fixed matrix is converted once to compressed rows, which multiply much faster than coordinates."""
     is_fixed = matrix.is_sparse and not (matrix.requires_grad or matrix.is_inference())
     if not is_fixed or dense.dim() != 2 or dense.is_sparse:
         return {torch}.sparse.mm(matrix, dense) if dense.dim() == 2 else matrix @ dense
-    return SparseProduct.apply(*{name}_rows(matrix, matrix._version), dense)'''
+    return SparseProduct.apply(matrix, dense)'''
 
 WIDE_CONVOLUTION = '''def {name}(layer, image):
     """`layer(image)`. A kernel as wide as the image slides along one axis only, which is much faster as such."""
@@ -46,7 +46,8 @@ WIDE_CONVOLUTION = '''def {name}(layer, image):
     if not is_plain or image.dim() != 4 or image.size(3) != layer.kernel_size[1]:
         return layer(image)
     rows, kernel = (each.transpose(2, 3).flatten(1, 2) for each in (image, layer.weight))
-    return {torch}.conv1d(rows, kernel, layer.bias, layer.stride[0], layer.padding[0], layer.dilation[0]).unsqueeze(3)'''
+    found = {torch}.conv1d(rows, kernel, layer.bias, layer.stride[0], layer.padding[0], layer.dilation[0])
+    return found.unsqueeze(3)'''
 
 
 def coordinate_products(taped: Taped) -> Iterator[Dear]:
@@ -68,9 +69,6 @@ def _compress(taped: Taped, call: TapedCall) -> Rewritten:
     factors = None if call.through else _factors(source, node)
     if not factors or source.has_name("SparseProduct"):
         raise Declined(f"the product at {call.site} is made by other code")
-    for write in taped.evidence.program.writes:
-        if write.name is None and write.source.has_name("values", "_values", "_indices", within=write.statement):
-            raise Declined(f"{write.site} may change the sparse matrix in place")
     name, helper = with_helper(source, "sparse_product", SPARSE_PRODUCT)
     code = f"{name}({', '.join(source.code(each) for each in factors)})"
     return Rewritten([*helper, *edits.replace(source, node, code)], [NO_AUTOCAST], helper)
@@ -105,15 +103,16 @@ def _convolve_rows(taped: Taped, call: TapedCall) -> Rewritten:
 def diagonals(taped: Taped) -> Iterator[Dear]:
     for call in taped.calls:
         takers = taped.takers(call)
-        if call.name in MATRIX_PRODUCTS and call.output and takers and min(call.output.shape[-2:], default=0) >= SMALLEST_SIDE:
-            if all(each.name in ("diag", "diagonal", "trace") for each in takers):
-                yield Dear(
-                    [call, *takers],
-                    "Only the diagonal of this product is used",
-                    f"a product of {shape_text(call.output.shape)} values is read only by `{takers[0].name}`",
-                    "Compute the diagonal alone. It is `(a * b.T).sum(1)` for `a @ b`.",
-                    partial(_only_the_diagonal, taped, call, takers[0]),
-                )
+        shape = call.output.shape if call.output and call.name in MATRIX_PRODUCTS else []
+        is_large = len(shape) >= 2 and min(shape[-2:]) >= SMALLEST_SIDE
+        if is_large and takers and all(each.name in ("diag", "diagonal", "trace") for each in takers):
+            yield Dear(
+                [call, *takers],
+                "Only the diagonal of this product is used",
+                f"a product of {shape_text(shape)} values is read only by `{takers[0].name}`",
+                "Compute the diagonal alone. It is `(a * b.T).sum(1)` for `a @ b`.",
+                partial(_only_the_diagonal, taped, call, takers[0]),
+            )
 
 
 def _only_the_diagonal(taped: Taped, product: TapedCall, taker: TapedCall) -> Rewritten:
@@ -129,17 +128,27 @@ def _only_the_diagonal(taped: Taped, product: TapedCall, taker: TapedCall) -> Re
     return Rewritten([*helper, *rewritten.edits], rewritten.assumes)
 
 
-DIAGONAL = '''def {name}(left, right):
+DIAGONAL = """def {name}(left, right):
     count = min(left.size(0), right.size(1))
-    return (left[:count] * right[:, :count].T).sum(1)'''
+    return (left[:count] * right[:, :count].T).sum(1)"""
 
 
 def inverses(taped: Taped) -> Iterator[Dear]:
     for call in taped.calls:
         takers = taped.takers(call)
-        if call.name in ("inverse", "linalg_inv") and call.output and len(takers) == 1 and takers[0].name in MATRIX_PRODUCTS:
+        if (
+            call.name in ("inverse", "linalg_inv")
+            and call.output
+            and len(takers) == 1
+            and takers[0].name in MATRIX_PRODUCTS
+        ):
             side, product = call.output.shape[-1], takers[0].output
-            if product and 2 * product.size <= call.output.size and takers[0].calls <= call.calls and side >= SMALLEST_SIDE:
+            if (
+                product
+                and 2 * product.size <= call.output.size
+                and takers[0].calls <= call.calls
+                and side >= SMALLEST_SIDE
+            ):
                 yield Dear(
                     [call, *takers],
                     "A matrix is inverted in order to be multiplied once",

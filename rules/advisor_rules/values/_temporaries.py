@@ -30,7 +30,11 @@ def broadcasts(taped: Taped) -> Iterator[Dear]:
         size = call.output.size if call.output and call.name in ELEMENTWISE else 0
         if call.output and size >= max(LARGE, MANY_TIMES * max((each.size for each in call.inputs), default=size)):
             inside, ends = taped.onward(call, lambda each: each.name in ELEMENTWISE | CASTS)
-            small = [each for each in ends if each.name in REDUCTIONS and each.output and MANY_TIMES * each.output.size <= size]
+            small = [
+                each
+                for each in ends
+                if each.name in REDUCTIONS and each.output and MANY_TIMES * each.output.size <= size
+            ]
             is_a_product = {each.name for each in inside} - CASTS <= {"sub", "pow", "square", "mul", "__and__", "abs"}
             if ends and len(small) == len(ends) and is_a_product:
                 shapes = " and ".join(shape_text(each.shape) for each in call.inputs)
@@ -54,11 +58,11 @@ def _without_broadcast(taped: Taped, wide: TapedCall, reduction: TapedCall) -> R
     if not isinstance(pair, cst.BinaryOperation) or not _is(taped, source, pair, wide):
         raise Declined(f"{reduction.site} sums neither a product nor squared differences")
     kept, types = [pair.left, pair.right], {each.dtype for each in wide.inputs}
-    if squared and wide.name == "sub" and axis % rank == rank - 1 and "float" in wide.output.dtype:
-        if len({each.shape[-1] for each in wide.inputs}) == 1:
-            name, helper = with_helper(source, "squared_distances", SQUARED_DISTANCES)
-            rewritten = inlining.replace(f"{name}({', '.join(source.code(each) for each in kept)})", kept)
-            return Rewritten([*helper, *rewritten.edits], rewritten.assumes)
+    is_along_both = axis % rank == rank - 1 and len({each.shape[-1] for each in wide.inputs}) == 1
+    if squared and wide.name == "sub" and is_along_both and "float" in wide.output.dtype:
+        name, helper = with_helper(source, "squared_distances", SQUARED_DISTANCES)
+        rewritten = inlining.replace(f"{name}({', '.join(source.code(each) for each in kept)})", kept)
+        return Rewritten([*helper, *rewritten.edits], rewritten.assumes)
     has_ranks = axis < 0 or all(len(each.shape) == rank for each in wide.inputs)
     is_product = wide.name == "mul" or (wide.name == "__and__" and types == {"bool"})
     if squared or not is_product or not has_ranks or len(types) > 1 or min(len(e.shape) for e in wide.inputs) < -axis:
@@ -68,7 +72,9 @@ def _without_broadcast(taped: Taped, wide: TapedCall, reduction: TapedCall) -> R
         raise Declined("a matrix product of integers may round")
     einsum, imports = edits.reference(source, "torch.einsum")
     factors = ", ".join(edits.operand(source, each) + ".double()" * is_counted for each in kept)
-    rewritten = inlining.replace(f"{einsum}({source.quoted(_equation(axis))}, {factors})" + ".long()" * is_counted, kept)
+    rewritten = inlining.replace(
+        f"{einsum}({source.quoted(_equation(axis))}, {factors})" + ".long()" * is_counted, kept
+    )
     return Rewritten([*imports, *rewritten.edits], [*rewritten.assumes, *[NO_AUTOCAST] * (not is_counted)])
 
 
@@ -99,11 +105,13 @@ def collected_outputs(taped: Taped) -> Iterator[Dear]:
         if call.name == "cat" and call.output and call.output.size >= LARGE and not call.calls_in_steps and takers:
             rows, size = call.output.shape[0], call.output.size
             results = [each.output for each in takers if each.name in (*BY_ROW, "max", "topk") and each.output]
-            if len(results) == len(takers) and all(e.shape[:1] == [rows] and MANY_TIMES * e.size <= size for e in results):
+            if len(results) == len(takers) and all(
+                e.shape[:1] == [rows] and MANY_TIMES * e.size <= size for e in results
+            ):
                 yield Dear(
                     [call, *takers],
                     "Whole outputs are collected, and then only reduced",
-                    f"outputs are joined into {shape_text(call.output.shape)} values that only `{takers[0].name}` reads",
+                    f"{shape_text(call.output.shape)} values are joined, which only `{takers[0].name}` reads",
                     "Reduce each batch before it is collected. That also saves the memory of all the outputs.",
                     partial(_reduce_each, taped, call, takers[0]),
                 )

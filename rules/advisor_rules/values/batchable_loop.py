@@ -5,14 +5,14 @@ from statistics import median
 
 import libcst as cst
 
-from advisor.analysis.taped import Taped, cost_of_lines
+from advisor.analysis.taped import VIEWS, Taped, cost_of_lines
 from advisor.engine import Evidence, Problem, rule
 from advisor.model.tape import TapedCall
 from advisor.patching import Source
 from advisor_rules.values import _mapping
 
 FEWEST_ITERATIONS = 16
-SMALL_CALL_SECONDS, SMALL_TENSOR = 100e-6, 4096
+SMALL_RESULT, SMALL_INPUT = 4096, 65_536
 READS = ("item", "tolist", "__bool__", "__float__", "__int__", "__index__")
 
 
@@ -60,7 +60,8 @@ def _loops(taped: Taped) -> dict[tuple[Source, cst.For], list[TapedCall]]:
     loops = defaultdict(list)
     for call in taped.calls:
         repeats = call.calls_in_steps / call.steps if call.steps else call.calls / 4
-        is_small = call.output and call.output.size <= SMALL_TENSOR and call.seconds < SMALL_CALL_SECONDS * call.calls
+        is_small = call.output and call.output.size <= SMALL_RESULT
+        is_small = is_small and (call.name in VIEWS or all(each.size <= SMALL_INPUT for each in call.inputs))
         for site in call.stack if repeats >= FEWEST_ITERATIONS and is_small else ():
             source = taped.evidence.source(site)
             around = source.loops_around(source.statement_at(site.line))
@@ -68,7 +69,7 @@ def _loops(taped: Taped) -> dict[tuple[Source, cst.For], list[TapedCall]]:
             if inner and isinstance(inner[-1], cst.For):
                 loops[source, inner[-1]].append(call)
                 break
-    return {key: calls for key, calls in loops.items() if len(calls) > 1}
+    return {key: calls for key, calls in loops.items() if any(call.name not in VIEWS for call in calls)}
 
 
 def _is_recurrent(taped: Taped, calls: list[TapedCall]) -> bool:

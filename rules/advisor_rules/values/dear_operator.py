@@ -53,6 +53,6 @@ def dear_operator(evidence: Evidence) -> Iterator[Problem]:
                 title=first.title,
                 evidence=list(dict.fromkeys(f"At {each.calls[0].site}, {each.seen}." for each in found))[:4],
                 cost=cost,
-                fix=partial(as_one_fix, evidence, found, cost.is_of_epoch) if first.rewrite else None,
+                fix=partial(as_one_fix, evidence, found, not cost.share) if first.rewrite else None,
                 advice=first.advice,
             )

@@ -20,7 +20,7 @@ def hot_line(evidence: Evidence) -> Iterator[Problem]:
     """
     taped, weight = Taped(evidence), steps_share(evidence)
     survey, loops = evidence.survey, evidence.plan.loops.values()
-    stacks = [each.stack for each in (*survey.forwards, *survey.backwards)]
+    stacks = [each.stack for each in survey.forwards] + [each.stack for each in survey.backwards]
     known = {line_of(stack[0]) for stack in stacks if stack} | {line_of(loop.site) for loop in loops if loop.site}
     known |= {line_of(call.site) for call in taped.calls if call.through}
     known |= {(each.file, each.line) for each in survey.lines if each.own_by_phase.keys() & {"backward", "update"}}
@@ -36,7 +36,7 @@ def hot_line(evidence: Evidence) -> Iterator[Problem]:
                 site=Site(file=line[0], line=line[1]),
                 title="This line takes much of the job, for no reason that a rule knows",
                 evidence=[f"It takes {share:.0%} of the job's steady time, outside matrix products and convolutions."],
-                cost=evidence.cost(share / weight) if shares[0] >= shares[1] else Cost(share=share, is_of_epoch=True),
+                cost=evidence.cost(share / weight) if shares[0] >= shares[1] else Cost(epoch_share=share),
                 advice="See whether it can be done once, less often, or on whole tensors.",
                 is_last_resort=True,
             )

@@ -51,7 +51,7 @@ def recomputed_constant(evidence: Evidence) -> Iterator[Problem]:
     constant = (call for call in taped.calls if _is_constant(call) and inside.isdisjoint(map(line_of, call.stack)))
     for calls in by_line(constant):
         dearest = max(calls, key=lambda call: call.seconds)
-        if (cost := taped.cost(calls)) and not cost.is_of_epoch and dearest.output:
+        if (cost := taped.cost(calls)) and dearest.output:
             shape = shape_text(dearest.output.shape)
             yield Problem(
                 site=dearest.site,

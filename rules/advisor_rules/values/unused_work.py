@@ -45,7 +45,7 @@ def unused_work(evidence: Evidence) -> Iterator[Problem]:
         made = f"`{dearest.name}` gives {shape_text(dearest.output.shape)} values" if dearest.output else "It runs"
         yield Problem(
             site=dearest.site,
-            title="This term is multiplied by zero" if zeroed else "Nothing reads this result",
+            title="This term is multiplied by zero" if zeroed else "This result is computed and then dropped",
             evidence=[
                 f"{made}. In {dearest.unused} of {dearest.calls} watched calls the result was freed without reaching "
                 "a gradient, a lasting tensor or a Python value.",
@@ -75,7 +75,8 @@ def _groups(taped: Taped, unused: list[TapedCall]) -> list[list[TapedCall]]:
 def _stays_zero(taped: Taped, site: Site) -> bool:
     """A weight that a schedule may raise is no waste."""
     source = taped.evidence.source(site)
-    product = next((each for each in source.expressions_at(site) if isinstance(each, cst.BinaryOperation)), None)
+    operations = (each for each in source.expressions_at(site) if isinstance(each, cst.BinaryOperation))
+    product = next((each for each in operations if isinstance(each.operator, cst.Multiply)), None)
     for side in (product.left, product.right) if product else ():
         is_a_setting = isinstance(side, cst.Name | cst.Attribute) and not _may_be_computed(source, side)
         if number(source, side) == 0 or (is_a_setting and SetOnce(Place(source, side)).holds(taped.evidence.program)):

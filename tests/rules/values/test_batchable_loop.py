@@ -1,0 +1,63 @@
+from advisor.trials.search.bundles import as_one_fix
+
+RULE = "batchable-loop"
+SCRIPT = """
+    import torch
+
+    def loss_of(x):
+        {}
+
+    torch.manual_seed(0)
+    net = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.001)
+    for epoch in range(2):
+        for step in range(4):
+            loss = loss_of(net(torch.randn(18, 4)))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+"""
+
+
+def script(*lines):
+    return SCRIPT.format("\n        ".join(lines))
+
+
+def test_cells_lists_and_sums_are_computed_in_one_batch(lab):
+    probe = lab.probe(
+        script(
+            "table, rows, total = x.new_zeros(18, 3), [], 0",
+            "for i in range(len(x)):",
+            "    for j in range(3):",
+            "        gap = x[i] - x[j]",
+            "        table[i, j] = gap.square().sum()",
+            "for k in range(len(x)):",
+            "    rows.append(x[k].softmax(0))",
+            "    total += torch.dot(x[k], x[0])",
+            "return table.mean() + torch.stack(rows)[3].std() + total",
+        )
+    )
+    fixes = [each.alternatives[0] for each in probe.diagnose(RULE).candidates]
+    assert len(fixes) == 2, probe.findings(RULE)
+    result = probe.gate(as_one_fix(fixes))
+    assert result.passed, result.checks
+
+
+def test_loops_whose_iterations_are_not_independent_keep_their_code(lab):
+    probe = lab.probe(
+        script(
+            "state, noisy, order, late = x[0], [], list(range(18)), x.new_zeros(18)",
+            "for i in range(18):",
+            "    state = torch.tanh(state + x[i])",
+            "for j in range(18):",
+            "    noisy.append(x[j] * torch.rand(4))",
+            "for k in range(18):",
+            "    noisy.append(x[order[k]] * 2)",
+            "for m in range(18):",
+            "    late[m] = x[m].sum()",
+            "return state.sum() + torch.stack(noisy).mean() + late[m]",
+        )
+    )
+    reasons = {each.line: each.declined for each in probe.findings(RULE)}
+    assert sorted(reasons) == [7, 9, 11]
+    assert "`torch.rand`" in reasons[7] and "more than an index" in reasons[9] and "after the loop" in reasons[11]

@@ -1,0 +1,110 @@
+from advisor.trials.search.bundles import as_one_fix
+
+RULE = "dear-operator"
+SCRIPT = """
+    import torch
+    import torch.nn.functional as F
+    from torch import nn
+
+    torch.manual_seed(0)
+    table = nn.Parameter(torch.randn(64, 32))
+    layer, head = nn.Conv2d(1, 4, (3, 32), stride=(2, 1), padding=(1, 0)), nn.Linear(32, 300)
+    graph = (torch.rand(48, 64) < 0.1).float().to_sparse()
+    optimizer = torch.optim.SGD([table, *layer.parameters(), *head.parameters()], lr=0.001)
+
+    def loss_of(x, y):
+    {}
+
+    for epoch in range(2):
+        for step in range(4):
+            loss = loss_of(torch.randn(64, 32) + table, torch.randint(300, (64,)))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        with torch.no_grad():
+            outputs = []
+            for batch in torch.randn(400, 32).split(200):
+                outputs.append(head(batch))
+            {}
+"""
+
+
+def script(*lines, evaluation="print(len(outputs))"):
+    return SCRIPT.format("\n    ".join(f"    {line}" for line in lines), evaluation)
+
+
+def all_fixes(probe):
+    return [each.alternatives[0] for each in probe.diagnose(RULE).candidates]
+
+
+def test_each_kind_gets_its_cheap_equal_and_all_pass_the_gate(lab):
+    probe = lab.probe(
+        script(
+            "gap = x[:, None] - table",
+            "near = torch.sum(gap.pow(2), -1)",
+            "alike = (x.unsqueeze(0) * table.unsqueeze(1)).sum(dim=2)",
+            "own = torch.diag(x @ table.T)",
+            "solved = torch.inverse(x.T @ x + torch.eye(32)) @ table[0]",
+            "if step == 2: graph._values().mul_(0.5)",
+            "spread = torch.spmm(graph, x)",
+            "found = layer(x[None, None]) + layer(torch.ones(1, 1, 3, 33)).mean()",
+            "target = F.one_hot(y, 300).float() * 0.9 + 0.1 / 300",
+            "fit = (head(x).log_softmax(-1) * target).sum(-1)",
+            "return sum(each.square().mean() for each in (near / 99, alike, own / 9, solved, spread, found, fit))",
+            evaluation="scores = torch.cat(outputs, dim=0)\n            print(scores.argmax(1).sum().item())",
+        )
+    )
+    assert [each.declined for each in probe.findings(RULE)] == [None] * 7
+    fix = as_one_fix(all_fixes(probe))
+    result, patched = probe.gate(fix), probe.patched(fix)
+    assert result.passed, str([each.detail for each in result.checks if not each.passed])
+    for code in (
+        "squared_distances(x[:, None], table)",
+        'einsum("abc...,abc...->ab..."',
+        "linalg.solve(",
+        "y, 0.9 + 0.1",
+    ):
+        assert code in patched
+    assert "head(batch).argmax(dim=1)" in patched and "sparse_product(graph, x)" in patched
+
+
+def test_a_temporary_that_other_code_may_read_and_a_hooked_layer_keep_their_code(lab):
+    probe = lab.probe(
+        script(
+            "gap = x[:, None] - table",
+            "near = (gap**2).sum(-1)",
+            "if epoch == 40:",
+            "    print(gap.max(), outputs[0])",
+            "    layer.register_forward_hook(lambda *seen: 2 * seen[2])",
+            "hit = F.one_hot(y, 300) * torch.rand(300)",
+            "fit = (hit * head(x)).sum(1)",
+            "rows = x[:0]",
+            "for row in x[:12]:",
+            "    rows = torch.cat([rows, row[None]])",
+            "return near.mean() + layer(x[None, None]).mean() + fit.mean() + rows.mean()",
+            evaluation="print(torch.cat(outputs).argmax(1).sum().item())",
+        )
+    )
+    reasons = " ".join(each.declined or each.title for each in probe.findings(RULE))
+    assert not all_fixes(probe)
+    for said in (
+        "`gap` is also read",
+        "hook",
+        "`outputs` is also",
+        "`cat` in a loop",
+        "target",
+    ):
+        assert said in reasons
+
+
+def test_large_tensors_that_are_needed_are_no_finding(lab):
+    probe = lab.probe(
+        script(
+            "attention = torch.tanh(x[:, None] + table).sum(-1)",
+            "scores = x @ table.T",
+            "fresh = (torch.rand(48, 64) < 0.1).float().to_sparse()",
+            "return attention.mean() + (scores.diag() - scores.logsumexp(1)).mean() + (fresh @ x).mean()",
+            evaluation="print(torch.cat(outputs).mean(0).max().item())",
+        )
+    )
+    assert probe.state(RULE) == "passed"
