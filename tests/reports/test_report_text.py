@@ -94,11 +94,17 @@ def test_a_crash_names_the_error_and_the_fix(render: Renderer) -> None:
     assert "advisor apply out --with rnn-history" in text
 
 
-@pytest.mark.parametrize("report", [samples.no_gain(), samples.gpu_trace(), samples.report()])
+@pytest.mark.parametrize("report", [samples.gpu_trace(), samples.report()])
 def test_without_a_fix_there_is_nothing_to_apply(render: Renderer, report: Report) -> None:
     text = render(report, "out")
     assert "advisor apply" not in text
     assert formats.NOT_MEASURED in text
+
+
+def test_without_a_gain_only_a_fix_that_passed_the_gate_is_offered_and_by_name(render: Renderer) -> None:
+    text = render(samples.no_gain(), "out")
+    assert text.count("advisor apply") == text.count("advisor apply out --with loader-stall") == 1
+    assert "no gain was confirmed" in text
 
 
 def test_kept_trials_are_not_in_a_patch_that_was_never_confirmed(render: Renderer) -> None:
