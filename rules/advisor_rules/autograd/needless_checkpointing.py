@@ -64,7 +64,7 @@ def needless_checkpointing(evidence: Evidence) -> Iterator[Problem]:
         site=switches[0].site if switches else next((stack[0] for stack in seen.stacks if stack), None),
         title="Checkpointing runs layers twice, although their activations would fit",
         evidence=[
-            f"Each backward pass runs {seen.passes[-1].segments} segments of the model again, to spare at most"
+            f"Computing layers again takes {share:.0%} of a step, and spares at most"
             f" {_gb(max(each.bytes for each in seen.passes))}.",
             f"The job now takes {_gb(peak)} of {_gb(capacity)}. {memory}",
         ],

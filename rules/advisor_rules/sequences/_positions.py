@@ -14,7 +14,7 @@ from typing import Any
 from advisor.probe.collector import Collector, Event, Site
 
 HOOKED_STEPS, MOST_STEPS = 2, 24
-MOST_CALLS = 16
+MOST_CALLS, MOST_HOOKED_CALLS = 16, 500
 """In a step. A cell that is called for each position has no padded input."""
 MOST_INPUTS, MOST_TAPS, MOST_ENTRIES = 32, 8, 32
 NARROWEST, FEWEST_CLASSES = 8, 200
@@ -34,7 +34,7 @@ class Holder:
     key: str | None
     in_dict: bool
     kind: str
-    """`mask`, `ids`, `frames`, `lengths`, or `other` if it does not show where the rows end."""
+    """`mask`, `ids`, `frames`, `lengths`, `shorter` if its rows end a little earlier, or `other`."""
     pad: int
     axis: int
 
@@ -50,6 +50,9 @@ class Padded:
     holders: list[Holder]
     keys: list[str]
     """The keywords of the call that are padded alike."""
+    rows: int = 0
+    has_shorter: bool = False
+    """Whether a tensor that would be cut with it had rows that end earlier."""
     widths: list[int] = field(default_factory=list)
     longest: list[int] = field(default_factory=list)
     mean_lengths: list[float] = field(default_factory=list)
@@ -140,7 +143,7 @@ class Positions(Collector[PositionsSeen]):
             self._calls += 1
             with self._unseen():
                 found = self._read_inputs(event) if self._calls <= MOST_CALLS else []
-                if self._steps < HOOKED_STEPS:
+                if self._steps < HOOKED_STEPS and self._calls <= MOST_HOOKED_CALLS:
                     self._hook(event, found)
 
     def after(self, event: Event) -> None:
@@ -180,6 +183,9 @@ class Positions(Collector[PositionsSeen]):
             padded.holders = [each for each in padded.holders if each in holders]
             padded.keys = [each for each in padded.keys if each in keys]
             padded.on_the_left |= bool(rows.is_padding.select(rows.axis, 0).any())
+            kinds = [_relation(given[each], each, rows) for each in padded.keys]
+            padded.has_shorter |= "shorter" in {*(e[0] for e in kinds if e), *(e.kind for e in padded.holders)}
+            padded.rows += len(rows.lengths)
             padded.widths.append(rows.width)
             padded.longest.append(max(rows.lengths))
             padded.mean_lengths.append(sum(rows.lengths) / len(rows.lengths))
@@ -382,7 +388,7 @@ def _relation(tensor: Any, name: str, rows: Rows) -> tuple[str, int, int] | None
         if gaps == {0} or (own.width > rows.width and gaps <= {0, -1}):
             return own.kind, own.pad, axis
         if min(gaps) >= 0 and max(gaps) <= SLACK:
-            return "other", own.pad, axis
+            return "shorter", own.pad, axis
     return ("other", 0, axis) if re.search("position|token_type|segment", name) else None
 
 

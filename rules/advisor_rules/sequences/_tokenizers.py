@@ -8,7 +8,7 @@ from advisor.patching import Source, argument, edits, literal_key
 from advisor_rules.sequences._meanings import meanings
 from advisor_rules.sequences._positions import Padded
 from advisor_rules.sequences._trainer import beside, trainer_call
-from advisor_rules.sequences._trimming import LAST_COLUMN
+from advisor_rules.sequences._trimming import LAST_COLUMN, require_cuttable
 
 PADDING_COLLATORS = ("DataCollatorWithPadding", "DataCollatorForSeq2Seq", "DataCollatorForTokenClassification")
 PLAIN_COLLATORS = ("default_data_collator", "DefaultDataCollator")
@@ -77,6 +77,8 @@ def _pad_in_collator(evidence: Evidence, source: Source, trainer: cst.Call, call
         return []
     if any(call.node is not trainer for call in readers) or any(arg.star for arg in trainer.args):
         return []
+    if program.switched_on("group_by_length") or program.strings("group_by_length"):
+        return []  # the samples would come in another order
     removals = []
     for at in calls:
         removals += edits.remove_argument(
@@ -123,8 +125,7 @@ def _collator_kind(evidence: Evidence, source: Source, node: cst.BaseExpression)
 
 
 def _cut_in_collator(source: Source, trainer: cst.Call, padded: Padded) -> list[Edit]:
-    if padded.on_the_left:
-        raise Declined("the rows are padded on the left, and cutting them would move every token's position")
+    require_cuttable(padded)
     if not padded.name.endswith("attention_mask"):
         raise Declined("the batches have no `attention_mask` that says where their rows end")
     if any(arg.star for arg in trainer.args):

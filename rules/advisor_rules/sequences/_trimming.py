@@ -12,6 +12,7 @@ from advisor_rules.sequences._positions import Holder, Padded
 
 LAST_COLUMN = "int({real}.any({across}).cumsum(0).argmax()) + 1"
 """Right also for a mask with holes, and for a batch with nothing in it."""
+FEWEST_ROWS = 10
 COMMENT = "# The columns after the longest row hold only padding."
 
 
@@ -79,10 +80,17 @@ def _statements_up_to(source: Source, body: cst.IndentedBlock, last: Statement) 
         current = source.statement(block)
 
 
+def require_cuttable(padded: Padded) -> None:
+    if padded.on_the_left:
+        raise Declined("the rows are padded on the left, and cutting them would move every token's position")
+    if padded.has_shorter and padded.rows < FEWEST_ROWS:
+        raise Declined("too few rows were seen to tell labels of these tokens from a target with a length of its own")
+
+
 def cut_in_step(evidence: Evidence, inputs: list[Padded]) -> list[Edit]:
     """One batch may reach several models, and a source and its target each have a width of their own."""
-    if any(each.on_the_left for each in inputs):
-        raise Declined("the rows are padded on the left, and cutting them would move every token's position")
+    for each in inputs:
+        require_cuttable(each)
     changes, done, refusals = list[Edit](), set[tuple[str, str | None]](), list[Declined]()
     for cut in filter(None, (find_cut(evidence, each) for each in inputs)):
         held = {(each.name, each.key) for each in cut.holders}

@@ -84,6 +84,8 @@ def _may_pick_by_score(evidence: Evidence) -> bool:
 def _select(evidence: Evidence, head: Head) -> Fix:
     if not head.selects:
         raise Declined("the model is not a Hugging Face causal language model that takes `logits_to_keep`")
+    if evidence.plan.compiles:
+        raise Declined("the model is compiled, and each new number of labels may compile it again")
     by_trainer = frameworks.named(evidence, "transformers") and len(_model_calls(evidence, head)) == 0
     source, call = trainer_call(evidence) if by_trainer else _own_call(evidence, head)
     name = source.unused_name("logits_at_labels")
@@ -112,8 +114,6 @@ def _model_calls(evidence: Evidence, head: Head) -> list[cst.Call]:
 
 def _own_call(evidence: Evidence, head: Head) -> tuple[Source, cst.Call]:
     source = evidence.source(head.stack[0])
-    if evidence.plan.compiles:
-        raise Declined("the model is compiled, and each new number of labels may compile it again")
     return source, source.call_at(head.stack[0])
 
 
