@@ -99,15 +99,15 @@ def _epoch_loop(nest: list[str], paths: list[WorkPath], loops: dict[str, Loop]) 
     """The outermost loop with other work in it, such as rollouts, else the nearest whose iterations are alike."""
     for outer, inner in pairwise(nest):
         has_other_work = any(outer in path.loops and inner not in path.loops for path in paths)
-        if has_other_work and _length(loops[outer]) != 1 and not _starts_afresh(outer, loops[outer]):
+        if has_other_work and _length(loops[outer]) != 1 and not _starts_afresh(loops[outer]):
             return outer
     alike = (key for key in reversed(nest[:-1]) if len({bool(i.work.backwards) for i in loops[key].iterations}) == 1)
     return next(alike, nest[-2] if len(nest) > 1 else None)
 
 
-def _starts_afresh(key: str, loop: Loop) -> bool:
+def _starts_afresh(loop: Loop) -> bool:
     """Whether each iteration is a run of its own, as with seeds, folds and a search over settings."""
-    return loop.optimizers >= len(loop.iterations) or bool(_NAMES_A_RUN.search(key.split("|")[-2]))
+    return loop.optimizers >= len(loop.iterations) or any(map(_NAMES_A_RUN.search, loop.variables))
 
 
 def _role(key: str, nest: list[str], epoch: str | None, paths: list[WorkPath]) -> Role | None:

@@ -7,7 +7,7 @@ from .base import Site
 from .device import LowPrecision, Preview
 from .profile import CalledModule, MatrixRate
 from .record import Record
-from .samples import SampleWork
+from .samples import FrozenWork, SampleWork
 from .scouting import Outcome
 from .tape import Tape
 
@@ -331,6 +331,7 @@ class Survey(Observed):
     """From the steps that were not timed, and from between steps."""
     samples: SampleWork = SampleWork()
     tape: Tape = Tape()
+    frozen: FrozenWork = FrozenWork()
     from_plug_ins: dict[str, Any] = {}
     """The record of each plug-in's collector, as JSON. Rules get it typed, from `Evidence.collected`."""
 

@@ -66,3 +66,41 @@ class SampleWork(Record):
     replays: list[Replay] = []
     in_steps: list[SampleCall] = []
     between_steps: list[SampleCall] = []
+
+
+class FrozenPart(Record):
+    """A module that gave a sample the same output after some training, and in other company."""
+
+    stack: list[Site]
+    path: str
+    """Its name within the model that was called. Empty for the whole model."""
+    type: str
+    seconds: float
+    sample_bytes: int
+    gives_tensor: bool
+    in_eval_mode: bool
+    has_random_layers: bool
+    """Dropout or BatchNorm in train mode, which may have had no effect with this run's options."""
+    needs_grad: bool
+
+
+class FrozenCall(Record):
+    """One call of a model, from outside any other."""
+
+    stack: list[Site]
+    parts: list[FrozenPart]
+    is_direct: bool
+    """False where the user's line calls a library's method, such as `encode_image`, which then calls the module."""
+    loop: str | None
+    in_step: bool
+    batch_size: int
+    loader: int | None
+    """The loader whose batch was its only input."""
+    pool: int | None
+    """Without a loader: the length of the unchanging tensor that its input was cut from."""
+
+
+class FrozenWork(Record):
+    calls: list[FrozenCall] = []
+    steady_loaders: list[int] = []
+    """Those whose `collate_fn` made the same batch twice from the same samples."""

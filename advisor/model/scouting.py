@@ -75,6 +75,7 @@ class Loop(Record):
     passes: list[LoopPass]
     optimizers: int = 0
     """How many were made within it."""
+    variables: list[str] = []
 
 
 class WorkPath(Record):

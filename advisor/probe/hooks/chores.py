@@ -71,6 +71,8 @@ class Chores:
         global _current
         self.scout, self.sites, self.loops, self.may_rehearse = scout, sites, loops, may_rehearse
         self.branches = Branches()
+        self.variables: dict[str, list[str]] = {}
+        """Of each loop."""
         self.is_rehearsing = False
         self._counters: dict[str, _Counter] = {}
         self._expected: dict[str, Period] = {}
@@ -107,7 +109,7 @@ class Chores:
         is_switched_off = not counter.runs and (counter.dues or counter.was_forced) and not branch.has_threshold
         if is_switched_off or counter.slope <= 0 or counter.every <= 0:
             return None
-        targets = counter.loop.key.split("|")[-2].strip("()").replace(",", " ").split()
+        targets = self.variables.get(counter.loop.key, [])
         is_the_loops_own = bool(branch.names) and branch.names <= set(targets)
         return Period(
             key=key,

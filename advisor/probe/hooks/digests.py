@@ -1,5 +1,7 @@
 """Short fingerprints of batches, weights and a dataset's state."""
 
+import dis
+import functools
 import hashlib
 import io
 import random
@@ -115,13 +117,19 @@ def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
 def _used_by(function: Any) -> list[tuple[str, Any]]:
     if "site-packages" in function.__code__.co_filename or function.__module__ in sys.stdlib_module_names:
         return []
-    used = {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
+    used = {name: function.__globals__[name] for name in _globals_in(function.__code__) if name in function.__globals__}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=False):
         try:
             used[name] = cell.cell_contents
         except ValueError:
             continue
     return [(f":{name}", value) for name, value in used.items() if not isinstance(value, type | type(sys))]
+
+
+@functools.cache
+def _globals_in(code: Any) -> list[str]:
+    """Not its attributes: `self.labels` has nothing to do with a script's variable `labels`."""
+    return [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
 
 
 def state_of(dataset: Any) -> dict[str, str]:

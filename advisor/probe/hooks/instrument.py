@@ -1,6 +1,6 @@
 """Compiles the user's code so that its loops report to us. Lines and names stay as they are.
 
-A loop is known by its file, function and target, which a patch leaves alone, and not by its line.
+A loop is known by its file, function and last variable, which a patch leaves alone, and not by its line.
 """
 
 import ast
@@ -30,6 +30,8 @@ class Compiler:
     def __init__(self, sites: Sites, only: Container[str] | None) -> None:
         self.sites, self.only = sites, only
         self.loops: dict[str, Site] = {}
+        self.variables: dict[str, list[str]] = {}
+        """Those that each `for` statement sets."""
         self.counts: dict[str, str] = {}
         """For a `while` loop with a counter: an expression for the iterations that remain."""
         self.readers: list[Callable[[str, ast.AST], None]] = []
@@ -77,9 +79,10 @@ class _LoopMarker(ast.NodeTransformer):
     visit_ClassDef = visit_FunctionDef
 
     def visit_For(self, node: ast.For) -> ast.AST:
-        key = self._key(node, ast.unparse(node.target))
+        key = self._key(node, _last_name(node.target))
         self.generic_visit(node)
         if key:
+            self.compiler.variables[key] = [each.id for each in ast.walk(node.target) if isinstance(each, ast.Name)]
             node.iter = _watched(node.iter, key)
         return node
 
@@ -119,6 +122,11 @@ class _LoopMarker(ast.NodeTransformer):
         key = f"{name}|{self.seen[name]}"
         self.compiler.loops[key] = Site(file=self.file, line=node.lineno)
         return key if self.compiler.only is None or key in self.compiler.only else None
+
+
+def _last_name(target: ast.expr) -> str:
+    """A patch may turn `for images, labels` into `for features, labels`."""
+    return _last_name(target.elts[-1]) if isinstance(target, ast.Tuple) and target.elts else ast.unparse(target)
 
 
 def _remaining(loop: ast.While) -> str | None:

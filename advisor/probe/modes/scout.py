@@ -103,6 +103,7 @@ class ScoutMode(Observer):
         may_rehearse = not orders.has_several_ranks and orders.seconds > OUTER_SECONDS
         self.chores = Chores(self, session.sites, session.loops, may_rehearse)
         session.compiler.readers.append(self.chores.branches.mark)
+        self.chores.variables = session.compiler.variables
         self.work.before.append(self._begin)
         self.work.after.append(self._end)
         when_imported("torch", self._count_optimizers)
@@ -390,6 +391,7 @@ class ScoutMode(Observer):
         loops: dict[str, Loop] = {
             key: Loop(
                 site=sites.get(key),
+                variables=self.session.compiler.variables.get(key, []),
                 idle=self.idle[key],
                 iterations=[self._placed(each) for each in loop.iterations],
                 passes=loop.passes,

@@ -7,6 +7,7 @@ from time import perf_counter
 from ...model.recording import Survey
 from ..collectors.batch_lines import BatchLines
 from ..collectors.datasets import Datasets
+from ..collectors.frozen import Frozen
 from ..collectors.graphs import Graphs
 from ..collectors.line_times import LineTimes
 from ..collectors.operations import Operations
@@ -37,7 +38,8 @@ class SurveyMode(Stepper):
         self.lines.on_untimed_return = self.tape.note_return
         for kind in (Precision, Datasets, BatchLines):
             run.use(kind)
-        run.use(Samples).watched_steps = orders.timed_steps.start - orders.compiles
+        run.use(Samples).watched_steps = watched = orders.timed_steps.start - orders.compiles
+        run.use(Frozen).watched_step = min(1, watched - 1)
         for name, (file, class_name) in orders.plug_ins.items():
             run.load(name, file, class_name)
         if session.preview:

@@ -5,7 +5,7 @@ import re
 import libcst as cst
 
 from advisor.analysis import DatasetUnchanged, Fetching, Thing, after, fetching
-from advisor.engine import Evidence
+from advisor.engine import Evidence, Site
 from advisor.model.recording import Dataset, Fetch, Loader
 from advisor.patching import Source
 
@@ -88,3 +88,38 @@ def methods_of(evidence: Evidence, loader: Loader, name: str) -> list[tuple[Sour
     )
     methods = (each for owner in owners for each in owner.body.body if isinstance(each, cst.FunctionDef))
     return [(solved.functions[each], each) for each in methods if each.name.value == name]
+
+
+def is_built_repeatedly(evidence: Evidence, loader: Loader) -> bool:
+    return loader.built > 1 or any(_in_a_planned_loop(evidence, site) for site in loader.stack)
+
+
+def has_unseen_choice(evidence: Evidence) -> bool:
+    """Whether another option of the script builds a dataset or a transform that was not examined."""
+    for source in evidence.project.sources():
+        for call in source.find(cst.Call):
+            scope = source.scope(call)
+            is_method = isinstance(scope, cst.FunctionDef) and isinstance(source.scope(scope), cst.ClassDef)
+            of_unused_class = is_method and not evidence.ran(source.file, source.lines(scope)[1:])
+            skipped = not of_unused_class and not evidence.ran(source.file, source.lines(call))
+            if skipped and _builds_data(evidence, source.qualified(call.func) or ""):
+                return True
+    return False
+
+
+def _builds_data(evidence: Evidence, name: str) -> bool:
+    own = (
+        owner.name.value
+        for source in evidence.project.sources()
+        for owner in source.find(cst.ClassDef)
+        if any(base.endswith("Dataset") for base in evidence.program.solved.heap.classes.library_bases(owner))
+    )
+    return name.startswith(("torchvision.datasets.", "torchvision.transforms.")) or name.rpartition(".")[2] in own
+
+
+def _in_a_planned_loop(evidence: Evidence, site: Site) -> bool:
+    source, repeating = (
+        evidence.source(site),
+        {each.site for each in evidence.plan.loops.values() if each.role != "outer"},
+    )
+    return any(source.site(loop) in repeating for loop in source.loops_around(source.statement_at(site.line)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from advisor.engine import Evidence
+from advisor.engine import Cost, Evidence
 from advisor.model.recording import Loader, TimedLine
 from advisor.model.samples import LineSeconds, Replay, SampleCall
 from advisor_rules.data._datasets import wait_share
@@ -33,16 +33,28 @@ class Stage:
         return self.share_per_second * sum(each.own_seconds for each in self.lines if (each.file, each.line) in lines)
 
 
+def cost_of(evidence: Evidence, share: float, in_steps: float, is_bound: bool = False) -> Cost:
+    """From a share of an epoch, and the part of that share which lies within steps."""
+    of_a_step = evidence.cost(min(1.0, in_steps / _share_of_steps(evidence)), is_bound) if in_steps else Cost()
+    return of_a_step.model_copy(update={"epoch_share": share if evidence.plan.epoch_seconds else None})
+
+
+def _share_of_steps(evidence: Evidence) -> float:
+    plan = evidence.plan
+    steps = (plan.steps_per_epoch or 0) * plan.step_seconds
+    return min(1.0, steps / plan.epoch_seconds) if steps and plan.epoch_seconds else 1.0
+
+
 def stages(evidence: Evidence) -> Iterator[Stage]:
-    survey, plan = evidence.survey, evidence.plan
+    survey = evidence.survey
     for replay in survey.samples.replays:
         loader = survey.loaders[replay.loader]
         rate = _fetch_share(evidence, replay) / replay.seconds
         yield Stage(replay.calls, replay.lines, rate, max(1, replay.samples), "sample", loader)
     if total := sum(line.own_seconds for line in survey.lines):
-        steps = (plan.steps_per_epoch or 0) * plan.step_seconds
-        share = min(1.0, steps / plan.epoch_seconds) if steps and plan.epoch_seconds else 1.0
-        yield Stage(survey.samples.in_steps, survey.lines, share / total, survey.timed_steps, "step")
+        yield Stage(
+            survey.samples.in_steps, survey.lines, _share_of_steps(evidence) / total, survey.timed_steps, "step"
+        )
     yield from _between_steps(evidence)
 
 

@@ -7,13 +7,15 @@ import libcst as cst
 
 from advisor.analysis import Assumption, DrawsAsSeen, is_loader, is_random, require
 from advisor.analysis.variables import assigned_name, only_part
-from advisor.engine import Declined, Edit, Evidence, Fix, NotApplicable, Problem, Site, rule
+from advisor.engine import Declined, Edit, Evidence, Fix, NotApplicable, Problem, rule
 from advisor.model.recording import Dataset, Fetch, Loader, Stage
 from advisor.patching import Rewrite, Source, argument, edits
 from advisor_rules.data import _cache_code, _workers
 from advisor_rules.data._datasets import (
     breakdown,
     built_by_the_same_call,
+    has_unseen_choice,
+    is_built_repeatedly,
     methods_of,
     seen_to_change,
     spelled,
@@ -105,29 +107,6 @@ def _is_one_array(loader: Loader) -> bool:
     }
     known = {loader.dataset_type.rpartition(".")[2], "StandardTransform", "Compose", "Normalize", "Tensor", "ndarray"}
     return parts - known == {"ToTensor"} and "builtins.function" not in dataset.types and stages[0] == "ToTensor"
-
-
-def _has_unseen_choice(evidence: Evidence) -> bool:
-    """Whether another option of the script builds a dataset or a transform that was not examined."""
-    for source in evidence.project.sources():
-        for call in source.find(cst.Call):
-            scope = source.scope(call)
-            is_method = isinstance(scope, cst.FunctionDef) and isinstance(source.scope(scope), cst.ClassDef)
-            of_unused_class = is_method and not evidence.ran(source.file, source.lines(scope)[1:])
-            skipped = not of_unused_class and not evidence.ran(source.file, source.lines(call))
-            if skipped and _builds_data(evidence, source.qualified(call.func) or ""):
-                return True
-    return False
-
-
-def _builds_data(evidence: Evidence, name: str) -> bool:
-    own = (
-        owner.name.value
-        for source in evidence.project.sources()
-        for owner in source.find(cst.ClassDef)
-        if any(base.endswith("Dataset") for base in evidence.program.solved.heap.classes.library_bases(owner))
-    )
-    return name.startswith(("torchvision.datasets.", "torchvision.transforms.")) or name.rpartition(".")[2] in own
 
 
 def _is_cached(evidence: Evidence, loader: Loader) -> bool:
@@ -226,10 +205,9 @@ def _cache_bytes(loader: Loader, fetch: Fetch) -> int:
 
 
 def _refuse_unsafe(evidence: Evidence, loader: Loader, dataset: Dataset, fetch: Fetch) -> None:
-    in_training = any(_in_a_planned_loop(evidence, site) for site in loader.stack)
-    if (loader.built > 1 or in_training) and not _is_tensors(loader):
+    if is_built_repeatedly(evidence, loader) and not _is_tensors(loader):
         raise Declined("the loader is built again and again, and so would the cache be")
-    if _has_unseen_choice(evidence):
+    if has_unseen_choice(evidence):
         raise Declined("other options of the script build another dataset or transform, which may be random")
     if fetch.changes:
         raise Declined(f"fetching changes {spelled(fetch.changes[0])}")
@@ -261,14 +239,6 @@ def _refuse_reaching_in(evidence: Evidence) -> None:
         of_a_loader = any(map(is_loader, use.owners)) or (program.is_foreign(use.owners) and not is_option)
         if of_a_loader and not in_length:
             raise Declined(f"{use.site} uses the loader's dataset, which the cache would stand in for")
-
-
-def _in_a_planned_loop(evidence: Evidence, site: Site) -> bool:
-    source, repeating = (
-        evidence.source(site),
-        {each.site for each in evidence.plan.loops.values() if each.role != "outer"},
-    )
-    return any(source.site(loop) in repeating for loop in source.loops_around(source.statement_at(site.line)))
 
 
 def _only_transforms(evidence: Evidence, loader: Loader) -> bool:

@@ -4,12 +4,12 @@ from functools import partial
 import libcst as cst
 
 from advisor.analysis import CallsTorch, Place
-from advisor.engine import Cost, Declined, Evidence, Fix, Problem, rule
+from advisor.engine import Declined, Evidence, Fix, Problem, rule
 from advisor.patching import argument, edits
 from advisor_rules.data import _table_arrays
 from advisor_rules.data._datasets import wait_share
 from advisor_rules.data._sample_causes import Cause, Kind, causes
-from advisor_rules.data._sample_costs import stages
+from advisor_rules.data._sample_costs import cost_of, stages
 
 SMALLEST_SHARE, SMALLEST_ROUGH_SHARE = 0.05, 0.1
 """The second is for lines between steps and loops of plain Python, whose times tracing distorts most."""
@@ -80,14 +80,14 @@ def _key(evidence: Evidence, cause: Cause) -> tuple[Kind, str, int]:
 def _problem(evidence: Evidence, first: Cause, group: list[Cause], share: float) -> Problem:
     unit = "an epoch" if evidence.plan.epoch_seconds else "a step"
     is_bound, fix = first.kind in ("reopened", "reparsed"), _fix(evidence, first, group)
-    in_steps = first.stage.unit == "step" or bool(first.stage.loader and first.stage.loader.in_step)
+    in_steps = (e for e in group if e.stage.unit == "step" or (e.stage.loader and e.stage.loader.in_step))
     waiting = min(1.0, sum(wait_share(evidence, each) for each in evidence.survey.loaders if each.batches))
     is_the_cause = first.stage.loader is not None and share >= SMALLEST_PART_OF_A_WAIT * waiting
     return Problem(
         site=first.site,
         title=TITLES[first.kind],
         evidence=[first.fact, f"That takes about {share:.0%} of {unit}."],
-        cost=evidence.cost(share, is_bound) if in_steps else Cost(share=share, is_bound=is_bound),
+        cost=cost_of(evidence, share, sum(each.share for each in in_steps), is_bound),
         fix=fix,
         advice=ADVICE[first.kind],
         expected_gain=max(share, 1.001 * waiting) if is_the_cause else share,
