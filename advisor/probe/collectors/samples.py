@@ -22,7 +22,7 @@ from .line_times import LineTimes
 from .loaders import Loaders
 
 HEARD_STEPS = (1, 2)
-STEP_EVENTS, REPLAY_EVENTS = 100_000, 300_000
+STEP_EVENTS, REPLAY_EVENTS = 50_000, 300_000
 MOST_LOADERS, MOST_SAMPLES, MOST_SECONDS = 4, 16, 0.1
 OF_ARRAYS = "Creating a tensor from a list of numpy.ndarrays"
 """torch's own warning, which also covers `FloatTensor` and its like."""
@@ -35,7 +35,7 @@ class Samples(Collector[SampleWork]):
         self.loaders = self.run.use(Loaders)
         self.watched_steps = 0
         """How many steps come before those that are timed or compiled."""
-        self.in_steps, self.between = self._new_tape(STEP_EVENTS), self._new_tape(0)
+        self.in_steps, self.between = self._new_tape(0), self._new_tape(0)
         self.tape: SampleTape | None = None
         self.steps, self.pid = 0, os.getpid()
         self.replays: list[Replay] | None = None
@@ -43,7 +43,7 @@ class Samples(Collector[SampleWork]):
         wrap(warnings, "_showwarnmsg")(self._warned)
 
     def begin_step(self) -> None:
-        self.in_steps.turn = self.steps
+        self.in_steps.turn, self.in_steps.events = self.steps, STEP_EVENTS
         self._switch_to(self.in_steps if self.steps in HEARD_STEPS and self.steps < self.watched_steps else None)
 
     def end_step(self) -> None:

@@ -9,7 +9,7 @@ import libcst as cst
 from advisor.analysis.variables import contains, only_part, readers
 from advisor.engine import Declined, Edit
 from advisor.patching import edits, literal_key
-from advisor_rules.data._feature_slice import FeatureSlice, sizes_of
+from advisor_rules.data._feature_slice import FeatureSlice, flattened, size_asked
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Extraction:
         sizes: list[cst.BaseExpression] = []
         for name in dict.fromkeys([*(each.value for each in moved if source.is_written(each)), *cut.given]):
             reads = self._reads(name)
-            asked = [self._size_asked(each, name) for each in reads]
+            asked = [size_asked(source, each) for each in reads]
             if name in self.containers:
                 for each in reads:
                     self._extract_entry(each)
@@ -74,18 +74,13 @@ class Extraction:
             raise Declined(f"`{name}` is used outside the loop")
         gone = [*cut.moved, *filter(None, [cut.inline])]
         found: list[cst.BaseExpression] = []
-        for statement in cut.block.body.body:
+        for statement in flattened(source, cut.block.body):
             staying = [m for m in source.mentions(name, statement) if not any(contains(source, e, m) for e in gone)]
             is_set = isinstance(only_part(statement), cst.Assign) and any(map(source.is_written, staying))
             found += [each for each in staying if not (is_set and source.is_written(each))]
             if is_set:
                 break
         return found
-
-    def _size_asked(self, mention: cst.BaseExpression, name: str) -> cst.BaseExpression | None:
-        source = self.cut.source
-        around = (each for each in source.ancestors(mention) if isinstance(each, cst.Call | cst.Subscript))
-        return next((each for each in around if source.code(each) in sizes_of(name)), None)
 
     def _extract_entry(self, mention: cst.BaseExpression) -> None:
         cut, source = self.cut, self.cut.source

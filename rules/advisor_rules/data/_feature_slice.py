@@ -37,7 +37,7 @@ class FeatureSlice:
     def __post_init__(self) -> None:
         source = self.source
         self.derived = set(self.given)
-        statements = _flattened(source, self.block.body)
+        statements = flattened(source, self.block.body)
         holder = next((each for each in statements if contains(source, each, self.call)), None)
         if not isinstance(holder, cst.SimpleStatementLine) or self.is_in_a_branch(self.call):
             raise Declined("the model is called under a condition, or in an inner loop")
@@ -46,7 +46,7 @@ class FeatureSlice:
             if not self._move(statement, unless=read):
                 if self.derived & changed_in(source, [statement]):
                     raise Declined(f"{source.site(statement)} changes the batch in a way that may not repeat")
-                read |= {each.value for each in source.find(cst.Name, statement)}
+                read |= {each.value for each in source.find(cst.Name, statement) if not size_asked(source, each)}
         if not self.is_per_sample(self.call):
             raise Declined(f"the model's input at {source.site(self.call)} may depend on more than the sample")
         if self.ends_within_the_call or not self._move(holder, unless=read):
@@ -189,21 +189,27 @@ class FeatureSlice:
 
     def _counts_rows(self, node: cst.BaseExpression) -> bool:
         code = self.source.code(node)
-        return code == "-1" or any(code in sizes_of(name) for name in self.derived)
+        return code == "-1" or any(code in _sizes_of(name) for name in self.derived)
 
 
-def sizes_of(name: str) -> tuple[str, ...]:
+def _sizes_of(name: str) -> tuple[str, ...]:
     """The ways to ask a batch how many samples it has."""
     return f"len({name})", f"{name}.size(0)", f"{name}.shape[0]"
 
 
-def _flattened(source: Source, block: cst.BaseSuite) -> list[cst.CSTNode]:
+def size_asked(source: Source, mention: cst.BaseExpression) -> cst.BaseExpression | None:
+    """The expression in which a variable is only asked for its number of samples."""
+    around = (each for each in source.ancestors(mention) if isinstance(each, cst.Call | cst.Subscript))
+    return next((each for each in around if source.code(each) in _sizes_of(source.code(mention))), None)
+
+
+def flattened(source: Source, block: cst.BaseSuite) -> list[cst.CSTNode]:
     """With the statements of blocks such as `with torch.no_grad():` in their place."""
     found: list[cst.CSTNode] = []
     for statement in block.body:
         opens = isinstance(statement, cst.With) and isinstance(statement.body, cst.IndentedBlock)
         if isinstance(statement, cst.With) and opens and all(_is_a_mode(source, each) for each in statement.items):
-            found += _flattened(source, statement.body)
+            found += flattened(source, statement.body)
         else:
             found.append(statement)
     return found
