@@ -36,7 +36,7 @@ class CalledModule(Record):
     output_shape: list[int] | None
     calls: float
     method: str | None = None
-    """For a model that is not called itself: the method that calls its modules. Its times are the sums of theirs."""
+    """For a model that is not called itself: the method that calls its modules."""
 
 
 class ModuleTime(CalledModule):

@@ -34,6 +34,7 @@ SCRIPT = """
             self.blocks, self.head = nn.ModuleList([Block(), Block()]), nn.Linear(32, 1)
 
         def score(self, x):
+            time.sleep(0.02)
             return self.head(self.blocks[1](self.blocks[0](x)))
 
     torch.set_num_threads(1)
@@ -96,6 +97,9 @@ def test_backward_time_goes_to_the_line_that_caused_it(probe):
 def test_a_model_called_through_a_method_has_its_modules_by_phase(probe):
     by_name = {module.name: module for module in probe.evidence.profile.modules}
     assert by_name["net"].method == "score"
+    pause = next(line for line in probe.evidence.profile.lines if line.code == "time.sleep(0.02)")
+    assert min(pause.ms, by_name["net"].forward_ms) > 2 * by_name["net.head"].forward_ms
+    assert pause.ms > probe.evidence.profile.phases.forward_ms / 2
     assert by_name["net.blocks.0"].backward_ms > by_name["net.blocks.0.linear"].backward_ms > 0
     dearest = modules.parts_of(report_of(probe))[0]
     assert (dearest.name, dearest.kind) == ("net.blocks.*", f"2 {formats.TIMES} Block")

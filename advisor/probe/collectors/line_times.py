@@ -1,9 +1,12 @@
 """Which of the user's lines ran, and how long each took in steps and between them."""
 
+from typing import Any
+
 from ...model.recording import LinesRun, TimedLine
 from ..collector import Collector, Event
 from ..hooks import machine
 from ..hooks.lines import LineTracer
+from ..hooks.model_methods import ModelMethods
 
 PHASES = ("data", "forward", "backward", "update")
 
@@ -14,9 +17,15 @@ class LineTimes(Collector[LinesRun]):
 
     def start(self) -> None:
         self.tracer = LineTracer(self.run.sites)
+        self._between_events = "step"
+        ModelMethods(self.run.work).on_change = self._method_changed  # the scout's phases count these as forward
 
     def begin_step(self) -> None:
         self.tracer.waits_for = machine.used_gpus()
+
+    def _method_changed(self, model: Any) -> None:
+        self._between_events = "step" if model is None else "forward"
+        self._book_to(*self.run.work.open[-1:])
 
     def before(self, event: Event) -> None:
         self._book_to(event)
@@ -27,7 +36,7 @@ class LineTimes(Collector[LinesRun]):
     def _book_to(self, event: Event | None = None) -> None:
         """Tracing slows some phases more than others, so each is timed apart."""
         if self.run.is_timed and self.tracer.bucket:
-            self.tracer.book_to(event.kind.replace("loss", "forward") if event else "step")
+            self.tracer.book_to(event.kind.replace("loss", "forward") if event else self._between_events)
 
     def result(self) -> LinesRun:
         tracer = self.tracer

@@ -14,7 +14,7 @@ from time import perf_counter
 from types import CodeType, FrameType
 from typing import Any
 
-from ..faults import hook_library
+from ..faults import hook_library, safely
 from .device_clock import DeviceClock
 from .imports import wrap
 from .work import Event, Work
@@ -23,9 +23,13 @@ MOST_SEARCHES = 3000
 
 
 class ModelMethods:
-    def __init__(self, work: Work, device_clock: DeviceClock, book: Callable[[float], None]) -> None:
+    def __init__(
+        self, work: Work, device_clock: DeviceClock | None = None, book: Callable[[float], None] | None = None
+    ) -> None:
         """`book` is given the seconds that a method spent outside its layers."""
         self.work, self.device_clock, self.book = work, device_clock, book
+        self.on_change: Callable[[Any], None] | None = None
+        """Is given the model whose method begins, and None when that ends."""
         self._seen: dict[int, CodeType] = {}
         self._originals: dict[tuple[type, str], Any] = {}
         self._running: list[tuple[type, str]] = []
@@ -36,7 +40,7 @@ class ModelMethods:
         hook_library("torch", self._make_way_for_torchscript)
 
     def pause(self) -> None:
-        if self._running:
+        if self._running and self.book:
             self.book(perf_counter() - self._since)
 
     def resume(self) -> None:
@@ -46,7 +50,7 @@ class ModelMethods:
         if event.kind not in ("forward", "loss"):
             if self._running:  # a method that trains or loads batches, such as `fit`, is no forward pass
                 self._restore(self._running)
-                self._running, self.device_clock.resting_phase = [], "other"
+                self._change([], None)
         elif len(self.work.open) == 1:
             self.pause()
             if self._searches < MOST_SEARCHES:
@@ -77,15 +81,22 @@ class ModelMethods:
             return method(*args, **kwargs)
         if self._owner != (os.getpid(), threading.get_ident()):
             return method(*args, **kwargs)
-        self._running, self.device_clock.resting_phase = [name], "forward"
-        self.device_clock.mark()
+        self._change([name], args[0] if args else kwargs.get("self"))
         self.resume()
         try:
             return method(*args, **kwargs)
         finally:
             self.pause()
-            self._running, self.device_clock.resting_phase = [], "other"
-            self.device_clock.mark()
+            self._change([], None)
+
+    def _change(self, running: list[tuple[type, str]], model: Any) -> None:
+        self._running = running
+        if self.device_clock:
+            self.device_clock.resting_phase = "forward" if running else "other"
+            if not self.work.open:  # or the work that has begun has made its own mark
+                self.device_clock.mark()
+        if self.on_change:
+            safely(self.on_change, model)
 
     def _restore(self, names: list[tuple[type, str]]) -> None:
         for name in names:

@@ -55,7 +55,8 @@ class ModuleNames:
 
     def _variable_of(self, module: Any) -> str | None:
         frames = reversed(list(self.sites.frames()))
-        return next((name for frame in frames for name, value in named_values(frame) if value is module), None)
+        names = (name for frame in frames for name, value in named_values(frame) if value is module)
+        return next((name for name in names if name != "self"), None)
 
 
 def _owner_on_the_stack(module: Any) -> tuple[Any, str] | None:

@@ -8,6 +8,7 @@ from ..faults import safely
 from ..hooks import machine, matrix_rates
 from ..hooks.imports import when_imported
 from ..hooks.lines import Line, LineTracer
+from ..hooks.model_methods import ModelMethods
 from ..hooks.module_names import ModuleNames
 from ..hooks.modules import ModuleMarks
 from ..hooks.stepping import Stepper
@@ -30,6 +31,8 @@ class ProfileMode(Stepper):
         self.work.before.append(self._begin)
         self.work.after.append(self._end)
         self.names = ModuleNames(session.sites)
+        ModelMethods(self.work).on_change = self._mark_method
+        self.method_range: Any = None
         self.lines = LineTracer(session.sites)
         self.lines.on_line = self._mark_line
         self.active = orders.timed_steps
@@ -76,6 +79,12 @@ class ProfileMode(Stepper):
         elif event.kind == "data" and self.step_range:
             self.modules.active = True
 
+    def _mark_method(self, model: Any) -> None:
+        if self.method_range:
+            self.method_range.__exit__(None, None, None)
+        name = self.step_range and model is not None and self.names.by_id.get(id(model))
+        self.method_range = self._range(f"advisor.module {name}") if name else None
+
     def begin_step(self) -> None:
         if self.steps not in self.active:
             return
@@ -118,6 +127,7 @@ class ProfileMode(Stepper):
             return False
         self.lines.stop()
         self._mark_line(None)
+        self._mark_method(None)
         self.step_range.__exit__(None, None, None)
         self.step_range, self.modules.active = None, False
         return True
