@@ -27,6 +27,7 @@ class RunComparison:
     found: list[Deviation] = field(default_factory=list)
     excesses: list[Excess] = field(default_factory=list)
     noise: Noise = field(default_factory=Noise)
+    tolerances: dict[Kind, Tolerance] = field(default_factory=lambda: judging.ROUNDING)
 
     @property
     def is_exact(self) -> bool:
@@ -89,7 +90,7 @@ class Comparer:
     def _judge(
         self, lead: Lead, old: GateRun, new: GateRun, tolerances: dict[Kind, Tolerance], is_final: bool
     ) -> RunComparison:
-        comparison = RunComparison([old], [new], judging.deviations(old, new))
+        comparison = RunComparison([old], [new], judging.deviations(old, new), tolerances=tolerances)
         jitter = max(map(judging.unit_roundoff, (old, new) if tolerances is judging.PRECISION else (old,)))
         for sign in (1, -1, 0):
             comparison.excesses = judging.excesses(

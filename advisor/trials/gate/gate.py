@@ -13,7 +13,7 @@ from advisor.model.report import Difference, GateCheck, GateResult, Sameness
 from advisor.patching.changed_lines import ChangedLines
 from advisor.trials.gate import doubts, invariants, judging, reach
 from advisor.trials.gate.comparing import Comparer, PatchedFailed, RunComparison
-from advisor.trials.gate.deviations import Deviation
+from advisor.trials.gate.deviations import Deviation, Kind
 from advisor.trials.gate.runs import GateRuns, Pace, Part
 
 MOST_LOSSES = 400
@@ -241,17 +241,27 @@ def _agreement(comparison: RunComparison, effect: Effect) -> str:
         return f"{span}, the results have the same bits" + (
             ", once the random draws are fixed." if effect == "random-stream" else "."
         )
-    sizes = {
-        kind: max((each.size for each in comparison.found if each.kind == kind), default=0)
-        for kind in ("loss", "outputs", "gradient", "update")
-    }
-    listed = ", ".join(f"{kind} {size:.0e}" if size else f"{kind} 0" for kind, size in sizes.items())
-    words = f"{span}, the largest differences are: {listed}."
+    listed = ", ".join(_largest(comparison, kind) for kind in ("loss", "outputs", "gradient", "update"))
+    words = f"{span}, the largest relative differences are: {listed}."
     if comparison.noise.controls:
         moved = comparison.noise.usual("gradient")
-        words += f" With its weights moved by one rounding, the original's gradients move by {moved:.0e}."
+        words += (
+            " The tolerances allow for how far the original itself moves when its weights are moved by one rounding."
+            f" Its gradients then move by {moved:.1e} in a typical update."
+        )
         words += " So in this model only their sizes can be compared, and not their directions." * (moved > TURNED)
     return words
+
+
+def _largest(comparison: RunComparison, kind: Kind) -> str:
+    """With the tolerance that this very difference was held to."""
+    worst = max((each for each in comparison.found if each.kind == kind), key=lambda each: each.size, default=None)
+    if worst is None:
+        return f"{kind} 0"
+    allowed = judging.allowed_for(worst, comparison.tolerances, comparison.noise)
+    if worst.size > allowed:  # `judging.excesses` excuses what leads to the same gradients
+        return f"{kind} {worst.size:.1e} (not held to a tolerance, since the gradients agree)"
+    return f"{kind} {worst.size:.1e} (tolerance {allowed:.1e})"
 
 
 def _located(fault: Fault, old: GateRun, new: GateRun) -> Difference:

@@ -109,7 +109,7 @@ def excesses(
     new: GateRun,
     changed: ChangedLines,
 ) -> list[Excess]:
-    beyond = [(each, allowed) for each in found if each.size > (allowed := _allowed(each, tolerances, noise))]
+    beyond = [(each, allowed) for each in found if each.size > (allowed := allowed_for(each, tolerances, noise))]
     if old.updates and not any(each.kind in OF_GRADIENTS and each.size > ROUNDING[each.kind].always for each in found):
         # With the same gradients, a model may return logits in place of probabilities, or a loss lack a constant.
         reworked = {each.tensor for each, _ in beyond if each.kind in WITNESSES and each.in_training}
@@ -127,7 +127,7 @@ def excesses(
     return [Excess(each, doubt(each, allowed)) for each, allowed in beyond]
 
 
-def _allowed(deviation: Deviation, tolerances: dict[Kind, Tolerance], noise: Noise) -> float:
+def allowed_for(deviation: Deviation, tolerances: dict[Kind, Tolerance], noise: Noise) -> float:
     tolerance, moved = tolerances[deviation.kind], noise.of(deviation)
     if deviation.kind in LEFT_BEHIND and moved > VOLATILE:
         return math.inf
