@@ -8,7 +8,7 @@ from pathlib import Path
 
 from advisor.commands.invocation import Invocation
 from advisor.commands.unfinished import Unfinished
-from advisor.engine.discovery import choose
+from advisor.engine.discovery import all_rules, choose
 from advisor.engine.outcomes import diagnose
 from advisor.gather import environment
 from advisor.gather.evidence import gather_evidence
@@ -104,6 +104,7 @@ def _check(unfinished: Unfinished, asked: Invocation) -> tuple[Report, Path]:
         profile=evidence.profile,
         findings=diagnosis.findings,
         rules=diagnosis.outcomes_after({each.rule: each.error for each in search.attempts if each.error}),
+        deselected=sorted(all_rules().keys() - {each.id for each in rules}),
         trials=trials,
         recommended=recommended,
         optional=optional,

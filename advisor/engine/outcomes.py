@@ -11,12 +11,15 @@ from advisor.engine.ignoring import is_ignored, protected_line
 from advisor.model.base import Site
 from advisor.model.recording import Observed
 from advisor.model.report import Finding, RuleOutcome, RuleState
+from advisor.model.trace import TraceProfile
 from advisor.patching.compose import LINES
 from advisor.patching.source import Declined
 
 EXCERPT_MARGIN = 2
 PREVIEWED = ("amp", "host-sync", "pin-memory", "idle-accelerator", "tf32", "cudnn-benchmark")
 """They lead a preview, where the costs that rank other findings are only the CPU's."""
+STARVED_SHARE = 0.15
+"""A GPU that waits this long for data leads a trace's findings: faster kernels would mostly make it wait longer."""
 
 
 class RuleFailed(Exception):
@@ -79,12 +82,21 @@ def diagnose(rules: Sequence[Rule], evidence: Evidence) -> Diagnosis:
     found.sort(key=lambda entry: (-entry[2], -(entry[0].cost.bytes or 0)))
     if evidence.probed and evidence.survey.preview:
         found.sort(key=lambda entry: entry[0].rule not in PREVIEWED)
+    if not evidence.probed and _is_starved(evidence.profile.trace):
+        found.sort(key=lambda entry: entry[0].rule != "loader-stall")
     candidates = [
         Candidate(each.rule, index, fixes, gain, each.cost.is_bound and gain == each.cost.share)
         for index, (each, fixes, gain) in enumerate(found)
         if fixes
     ]
     return Diagnosis(outcomes, [finding for finding, _, _ in found], candidates)
+
+
+def _is_starved(trace: TraceProfile | None) -> bool:
+    gpu = trace.gpu if trace else None
+    if not (gpu and gpu.idle.loader_ms):
+        return False
+    return gpu.idle.loader_ms >= max(gpu.idle_ms / 2, STARVED_SHARE * (gpu.busy_ms + gpu.idle_ms))
 
 
 def _written_up(rule: Rule, problem: Problem, evidence: Evidence) -> tuple[Finding, Sequence[Fix], float]:

@@ -103,6 +103,8 @@ class GateResult(Record):
     not_run: list[Site] = []
     """Changed lines that no run reached. A removed line has its number in the original."""
     coverage: Coverage | None = None
+    shared_by: list[str] = []
+    """Where several fixes were checked as one patch, the rule of each. It then says nothing of one of them alone."""
 
 
 class Verified(Record):
@@ -286,6 +288,8 @@ class Report(Record):
     profile: Profile = Profile()
     findings: list[Finding] = []
     rules: list[RuleOutcome] = []
+    deselected: list[str] = []
+    """The rules that `--select` or `--ignore` left out."""
     trials: list[Trial] = []
     """Those that were kept come first, each measured on top of the ones before it."""
     recommended: Recommendation | None = None

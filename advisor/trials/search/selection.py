@@ -185,6 +185,8 @@ class Selection:
             if self.chosen and 2 * self.bench.gate_seconds(self.kept, fix) + confirming > self.budget.left:
                 return  # with its controls it could leave no time to confirm what has passed
             result = self.bench.check(self.kept, fix)
+            if len(group) > 1:
+                result = result.model_copy(update={"shared_by": [attempt.rule for attempt in group]})
             for attempt in group if result.passed else []:
                 attempt.gate, attempt.won_on_speed = result, not attempt.fix.frees_memory
                 self._keep(attempt, "The budget was short, so it was measured only together with the other fixes.")
