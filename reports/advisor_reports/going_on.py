@@ -1,11 +1,11 @@
-"""The commands with which a check that left something open goes on."""
+"""The commands with which a check that left something open goes on, and the one to run first."""
 
 import math
 import shlex
 from typing import NamedTuple
 
 from advisor.model.report import Finding, Report
-from advisor_reports import verdict
+from advisor_reports import ranking, verdict
 
 LONGEST_SIZED_BUDGET = 400
 """A check that sizes itself may not reach a fix that needs more."""
@@ -16,7 +16,49 @@ class Step(NamedTuple):
     command: str
 
 
+def next_step(report: Report, folder: str) -> Step | None:
+    """Only the verdict on a user's own change has none."""
+    if report.verification:
+        return None
+    if report.recommended:
+        return Step("To apply the patch:", verdict.apply_command(folder))
+    first = next(iter(ranking.order(report)), None)
+    if first is not None and needs_an_edit(report, report.findings[first]):
+        return proving_an_edit(report)
+    offers = {
+        report.trials[fix.trial].finding: Step(
+            f"If you accept the opt-in fix of `{fix.rule}`, described below:", verdict.apply_command(folder, fix.rule)
+        )
+        for fix in reversed(report.optional)
+    }
+    if first is not None and first in offers:
+        return offers[first]
+    return next(iter([*_open_steps(report, folder), *offers.values()]), None) or _last_resort(report)
+
+
 def steps(report: Report, folder: str) -> list[Step]:
+    """Those beside the next step."""
+    first = next_step(report, folder)
+    return [step for step in _open_steps(report, folder) if step != first]
+
+
+def _last_resort(report: Report) -> Step:
+    if report.kind == "trace":
+        text = "To have fixes written and measured, check your script where it trains, with its own name and arguments:"
+        return Step(text, "advisor check train.py")
+    again, states = shlex.join(["advisor", "check", *report.command]), {trial.state for trial in report.trials}
+    if report.preview or "not measured" in states:
+        return Step("To try the fixes, check on the machine that you train on:", again)
+    if report.crash or report.interrupted:
+        return Step("Once the crash is mended, check again:" if report.crash else "To check again:", again)
+    if states & {"inconclusive", "kept"}:
+        budget = str(60 * max(2, math.ceil(2 * report.seconds / 60)))
+        command = shlex.join(["advisor", "check", "--budget", budget, *report.command])
+        return Step("To give the undecided fixes more runs, best on a quiet machine:", command)
+    return proving_an_edit(report)
+
+
+def _open_steps(report: Report, folder: str) -> list[Step]:
     untimed = dict.fromkeys(trial.rule for trial in report.trials if trial.is_safe_but_untimed)
     return [
         *_checking_on(report, folder),

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from advisor.model.report import Report
 from advisor_reports import (
+    cause,
     charts,
     formats,
     going_on,
@@ -80,7 +81,7 @@ def _environment(limits: Limits) -> Environment:
     )
     environment.globals.update(charts=charts, trace_charts=trace_charts, listings=listings, limits=limits)
     environment.globals.update(formats=formats, going_on=going_on, proof=proof, verdict=verdict, wording=wording)
-    environment.globals.update(ledger=ledger, scale=scale, step_figures=step_figures)
+    environment.globals.update(cause=cause, ledger=ledger, scale=scale, step_figures=step_figures)
     environment.filters.update(prose=prose, shell=shlex.join)
     return environment
 

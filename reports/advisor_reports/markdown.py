@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from advisor.model.report import Report
-from advisor_reports import formats, going_on, ledger, proof, step_figures, verdict, wording
+from advisor_reports import cause, formats, going_on, ledger, proof, step_figures, verdict, wording
 
 # A GitHub comment holds 65,536 characters.
 MAX_ITEMS = 12
@@ -18,7 +18,7 @@ _MENTION = re.compile(r"@(?=\w)")
 
 def render_markdown(report: Report, folder: str) -> str:
     sections = [
-        _summary(report),
+        _summary(report, folder),
         _ledger(report),
         _patch(report, folder),
         _findings(report),
@@ -28,7 +28,7 @@ def render_markdown(report: Report, folder: str) -> str:
     return "\n\n".join(block for section in sections for block in section) + "\n"
 
 
-def _summary(report: Report) -> Iterator[str]:
+def _summary(report: Report, folder: str) -> Iterator[str]:
     headline = verdict.headline(report)
     yield f"## {headline.title}"
     if report.interrupted:
@@ -36,10 +36,19 @@ def _summary(report: Report) -> Iterator[str]:
     yield f"{_code(shlex.join(report.command))}: {_prose(headline.detail)}"
     if report.crash:
         yield _block(wording.crash_message(report.crash), "text")
+    if causes := cause.statements(report):
+        yield _statements(causes)
+    if step := going_on.next_step(report, folder):
+        yield f"**Next step.** {_prose(step.text)}"
+        yield _block(step.command, "sh")
     if figures := verdict.key_figures(report):
         yield _table(figures)
     if statements := proof.statements(report) + step_figures.statements(report):
-        yield _list([f"**{label}:** {_prose(text)}" for label, text in statements])
+        yield _statements(statements)
+
+
+def _statements(pairs: list[tuple[str, str]]) -> str:
+    return _list([f"**{label}:** {_prose(text)}" for label, text in pairs])
 
 
 def _table(figures: list[verdict.Figure]) -> str:
@@ -63,9 +72,8 @@ def _ledger(report: Report) -> Iterator[str]:
 def _patch(report: Report, folder: str) -> Iterator[str]:
     if patch := report.recommended:
         yield f"Effect on the result is **{patch.effect}**: {verdict.EFFECTS[patch.effect]}."
-        yield _block(verdict.apply_command(folder), "sh")
         if patch.command:
-            yield "From then on, run:"
+            yield "Once it is applied, run:"
             yield _block(shlex.join(patch.command), "sh")
         yield f"<details><summary>The patch</summary>\n\n{_block(patch.diff, 'diff')}\n\n</details>"
 
@@ -73,7 +81,10 @@ def _patch(report: Report, folder: str) -> Iterator[str]:
 def _findings(report: Report) -> Iterator[str]:
     if report.findings:
         yield "### Findings"
-        yield _list([_finding(case) for case in wording.cases(report)])
+        cases = wording.cases(report)
+        shown = wording.foremost(cases, MAX_ITEMS)[: 2 * MAX_ITEMS]
+        rest = [f"{len(cases) - len(shown)} more in the full report."] * (len(cases) > len(shown))
+        yield "\n".join(f"- {item}" for item in [*map(_finding, shown), *rest])
 
 
 def _finding(case: wording.Case) -> str:

@@ -15,6 +15,13 @@ def gate_of(report: Report) -> GateResult | None:
     return kept[-1] if report.recommended and kept else None
 
 
+def sharers(gate: GateResult | None) -> str:
+    """The fixes that were checked as one patch, or nothing for a proof that is one fix's own."""
+    if not (gate and gate.shared_by):
+        return ""
+    return f"{counted(len(gate.shared_by), 'fix')} together ({_some(list(dict.fromkeys(gate.shared_by)))})"
+
+
 def statements(report: Report) -> list[tuple[str, str]]:
     """Each a label and its text."""
     gate = gate_of(report)

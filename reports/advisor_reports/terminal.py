@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from advisor.model.report import Report
-from advisor_reports import formats, going_on, ledger, proof, step_figures, verdict, wording
+from advisor_reports import cause, formats, going_on, ledger, proof, step_figures, verdict, wording
 
 MAX_FINDINGS = 6
 MAX_NOTES = 5
@@ -18,7 +18,7 @@ _COLOURS: dict[verdict.Tone, str] = {"good": "green", "warning": "yellow", "bad"
 
 def print_verdict(report: Report, folder: str, console: Console) -> None:
     blocks = [
-        _summary(report),
+        _summary(report, folder),
         _ledger(report),
         _findings(report),
         _opt_ins(report, folder),
@@ -33,7 +33,7 @@ def print_verdict(report: Report, folder: str, console: Console) -> None:
             console.print(line, soft_wrap=True)
 
 
-def _summary(report: Report) -> Iterator[Text]:
+def _summary(report: Report, folder: str) -> Iterator[Text]:
     headline = verdict.headline(report)
     if report.interrupted:
         yield _text(verdict.INTERRUPTED, "yellow")
@@ -41,6 +41,12 @@ def _summary(report: Report) -> Iterator[Text]:
     yield _text(headline.detail)
     if report.crash:
         yield _text(wording.crash_message(report.crash), "red")
+    for label, text in cause.statements(report):
+        yield Text(f"  {label:<21} ") + _text(text)
+    if step := going_on.next_step(report, folder):
+        yield Text(f"  {'Next step':<22}") + (_command(step.command) if report.recommended else _text(step.text))
+        if not report.recommended:
+            yield Text(" " * 24) + _command(step.command)
     for figure in verdict.key_figures(report):
         yield Text(f"  {figure.label:<22}{figure.value}") + Text(f"  ({figure.note})" if figure.note else "", "dim")
     if patch := report.recommended:
@@ -67,15 +73,16 @@ def _ledger(report: Report) -> Iterator[Text]:
 
 def _findings(report: Report) -> Iterator[Text]:
     cases = wording.cases(report)
-    for case in cases[:MAX_FINDINGS]:
+    shown = wording.foremost(cases, MAX_FINDINGS)
+    for case in shown:
         finding, fate = case.finding, case.fate
         parts = [_text(case.place, "cyan"), _text(finding.title, "bold"), _text(f"[{finding.rule}]", "dim")]
         yield Text(f"{case.number}. ") + Text("  ").join(part for part in parts if part)
         label = fate.title + (" (precision)" if case.trials and case.trials[0].effect == "precision" else "")
         outcome = _text(label, _COLOURS[fate.tone]) + _text(f": {fate.detail}" if fate.detail else "", limit=200)
         yield Text(f"   {case.cost}. ") + outcome
-    if len(cases) > MAX_FINDINGS:
-        yield _text(f"{len(cases) - MAX_FINDINGS} more in the report.", "dim")
+    if len(cases) > len(shown):
+        yield _text(f"{len(cases) - len(shown)} more in the report.", "dim")
 
 
 def _opt_ins(report: Report, folder: str) -> Iterator[Text]:

@@ -7,7 +7,8 @@ from typing import Literal
 from advisor.model.base import Effect
 from advisor.model.ledger import Ledger
 from advisor.model.profile import MemoryTrend
-from advisor.model.report import GateResult, Measurement, Recommendation, Report
+from advisor.model.report import GateResult, Measurement, Recommendation, Report, Trial
+from advisor.model.trace import GpuProfile
 from advisor_reports import formats, ledger, scale
 from advisor_reports.formats import counted
 
@@ -25,6 +26,7 @@ INTERRUPTED = "The check was interrupted. This is what it had measured by then."
 
 # Start-up wanders by a fraction of a second between identical runs.
 NOTABLE_START_UP_SECONDS = 0.5
+NOTABLE_IDLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def headline(report: Report) -> Headline:
         return _gain(report.recommended)
     found = counted(len(report.findings), "finding") if report.findings else "No findings"
     if report.kind == "trace":
-        return _trace(report.summary.gpu_busy_share, found)
+        return _trace(report, found)
     if report.preview:
         detail = "The script ran on the CPU in place of a GPU. No GPU gain was measured, so no patch is recommended."
         return Headline(f"Preview: {found.lower()}", detail, "neutral")
@@ -62,11 +64,16 @@ def headline(report: Report) -> Headline:
         fixes = counted(len(report.optional), "opt-in fix")
         return Headline(f"{found}, {fixes}", "Nothing is recommended by default: the choice is yours.", "warning")
     if report.findings:
-        return Headline(f"{found}, no proven gain", "No patch is recommended. Each finding says why.", "neutral")
+        outcome = "no proven gain" if any(map(_was_tried, report.trials)) else "no fix tried"
+        return Headline(f"{found}, {outcome}", "No patch is recommended. Each finding says why.", "neutral")
     passed = sum(outcome.state == "passed" for outcome in report.rules)
     title = "No findings so far" if report.interrupted else found
     others = " The others do not apply, or could not be judged." * (passed < len(report.rules))
     return Headline(title, f"{passed} of {counted(len(report.rules), 'rule')} passed.{others}", "neutral")
+
+
+def _was_tried(trial: Trial) -> bool:
+    return bool(trial.measurement or trial.gate) or trial.state not in ("out of budget", "not measured")
 
 
 def _sameness(gate: GateResult) -> Headline:
@@ -80,11 +87,26 @@ def _sameness(gate: GateResult) -> Headline:
     return Headline("Unproved: the change may or may not keep the result", reasons, "warning")
 
 
-def _trace(busy_share: float | None, found: str) -> Headline:
+def _trace(report: Report, found: str) -> Headline:
+    busy_share, trace = report.summary.gpu_busy_share, report.profile.trace
     if busy_share is None:
         return Headline(f"{found} in this trace", "No fix was run or timed.", "neutral")
     title = f"The trace shows the GPU {formats.percent(1 - busy_share)} idle"
+    if trace and trace.gpu and 1 - busy_share >= NOTABLE_IDLE_SHARE:
+        title += _idle_cause(trace.gpu)
     return Headline(title, f"{found}. No fix was run or timed.", "neutral")
+
+
+def _idle_cause(gpu: GpuProfile) -> str:
+    causes = {
+        "waiting for the loader": gpu.idle.loader_ms or 0,
+        "after the host stops to wait for it": gpu.idle.sync_ms,
+        "waiting for other ranks": gpu.idle.communication_ms,
+        "waiting for the host to launch work": gpu.idle.launch_ms,
+        "for reasons that it does not record": gpu.idle.other_ms,
+    }
+    cause = max(causes, key=causes.__getitem__)
+    return f", {'mostly' if causes[cause] > gpu.idle_ms / 2 else 'partly'} {cause}" if causes[cause] else ""
 
 
 def _gain(patch: Recommendation) -> Headline:

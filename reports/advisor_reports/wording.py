@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from advisor.model.base import Effect, place
 from advisor.model.profile import MemoryTrend
 from advisor.model.report import Finding, Measurement, OptionalFix, Report, RuleState, Trial, TrialState, Verdict
-from advisor_reports import formats, scale
+from advisor_reports import formats, proof, ranking, scale
 from advisor_reports.verdict import EFFECTS, Headline, Tone
 
 MOST_RULES_NAMED = 10
@@ -51,13 +51,19 @@ class Case:
 def cases(report: Report) -> list[Case]:
     whys = {outcome.rule: outcome.why for outcome in report.rules}
     found = []
-    for index, finding in enumerate(report.findings):
+    for number, index in enumerate(ranking.order(report), 1):
+        finding = report.findings[index]
         trials = [trial for trial in report.trials if trial.finding == index]
         trials.sort(key=lambda trial: list(_STATES).index(trial.state))
         fate = trial_fate(trials[0], report) if trials else _untried_fate(finding)
         cost = formats.cost(finding.cost, period(report))
-        found.append(Case(index + 1, finding, _place(finding), cost, whys.get(finding.rule, ""), trials, fate))
+        found.append(Case(number, finding, _place(finding), cost, whys.get(finding.rule, ""), trials, fate))
     return found
+
+
+def foremost(found: list[Case], most: int) -> list[Case]:
+    """For a short list. A hot line is never left out, since nothing else points to it."""
+    return [case for case in found if case.number <= most or case.finding.rule == "hot-line"]
 
 
 def period(report: Report) -> str:
@@ -71,7 +77,8 @@ def trial_fate(trial: Trial, report: Report) -> Headline:
     if trial.state == "kept" and not (report.recommended and trial.rule in report.recommended.rules):
         return Headline("Not confirmed", "It won its trial, but is in no patch confirmed on new runs.", "neutral")
     label, tone = _STATES[trial.state]
-    return Headline(label, trial.reason, tone)
+    shared = proof.sharers(trial.gate)
+    return Headline(label, trial.reason + (f" One proof covers {shared}." if shared else ""), tone)
 
 
 def _untried_fate(finding: Finding) -> Headline:
@@ -112,9 +119,17 @@ def gaps(report: Report) -> list[str]:
         *_held_back(report),
         _rules_in("not measured", "Not measured here", report),
         _rules_in("error", "Rules that failed with an error", report),
+        _deselected(report),
         f"Isolation was {ISOLATION['mirror']}." if report.environment.isolation == "mirror" else "",
     ]
     return [line for line in lines if line]
+
+
+def _deselected(report: Report) -> str:
+    rules = report.deselected
+    if len(rules) > MOST_RULES_NAMED and report.findings:
+        return f"Left out by `select` or `ignore`: {len(rules)} rules, listed at the end of report.html."
+    return f"Left out by `select` or `ignore`: {', '.join(rules)}." if rules else ""
 
 
 def _held_back(report: Report) -> list[str]:
@@ -129,7 +144,7 @@ def _held_back(report: Report) -> list[str]:
 
 def _rules_in(state: RuleState, label: str, report: Report) -> str:
     rules = [outcome.rule for outcome in report.rules if outcome.state == state]
-    if state == "not measured" and len(rules) > MOST_RULES_NAMED:
+    if state == "not measured" and len(rules) > MOST_RULES_NAMED and report.findings:
         return f"{label}: {len(rules)} rules, listed with the reasons at the end of report.html."
     return f"{label}: {', '.join(rules)}." if rules else ""
 
