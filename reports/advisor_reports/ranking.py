@@ -50,7 +50,9 @@ def _savings(report: Report) -> dict[int, float]:
             left *= measured.after_ms / measured.before_ms
     whole = saving(patch.measurement) if patch else 0
     # Fixes that were timed only together divide the rest of the patch's gain by their costs.
-    costs = {each.finding: job_share(report.findings[each.finding].cost, books) for each in kept if not each.measurement}
+    costs = {
+        each.finding: job_share(report.findings[each.finding].cost, books) for each in kept if not each.measurement
+    }
     rest, total = max(0.0, whole - sum(saved.values())), sum(costs.values())
     saved |= {index: rest * (cost / total if total else 1 / len(costs)) for index, cost in costs.items()}
     for trial in report.trials:

@@ -43,10 +43,9 @@ def _summary(report: Report, folder: str) -> Iterator[Text]:
         yield _text(wording.crash_message(report.crash), "red")
     for label, text in cause.statements(report):
         yield Text(f"  {label:<21} ") + _text(text)
-    if step := going_on.next_step(report, folder):
-        yield Text(f"  {'Next step':<22}") + (_command(step.command) if report.recommended else _text(step.text))
-        if not report.recommended:
-            yield Text(" " * 24) + _command(step.command)
+    if not report.recommended and (step := going_on.next_step(report, folder)):  # a patch's command ends the output
+        yield Text(f"  {'Next step':<22}") + _text(step.text)
+        yield Text(" " * 24) + _command(step.command)
     for figure in verdict.key_figures(report):
         yield Text(f"  {figure.label:<22}{figure.value}") + Text(f"  ({figure.note})" if figure.note else "", "dim")
     if patch := report.recommended:

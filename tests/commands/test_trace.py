@@ -16,6 +16,7 @@ from advisor.model.profile import Profile
 from advisor.model.report import Environment
 from advisor.model.trace import Backends, RankProfile, Straggler, TraceProfile
 from advisor.store import folders
+from advisor_reports import verdict, wording
 
 FOLDER = Path(os.environ.get("ADVISOR_TRACES", ""))
 needs_traces = pytest.mark.skipif(
@@ -65,6 +66,21 @@ def test_findings_fit_the_trace(prefix):
     assert [outcome for outcome in found.outcomes if outcome.state == "error"] == []
     assert {finding.rule for finding in found.findings} & GPU_RULES == FINDINGS[prefix]
     assert all(finding.cost.is_bound for finding in found.findings if finding.cost.share)
+
+
+@needs_traces
+@pytest.mark.parametrize(
+    ("prefix", "first", "cause"),
+    [
+        ("v100_resnet50_fp32_loader", "loader-stall", "44% idle, mostly waiting for the loader"),
+        ("a100_resnet", "compile", "76% idle, mostly waiting for the host to launch work"),
+        ("v100_resnet50_fp32_workers4", "amp", "28% idle, "),
+    ],
+)
+def test_a_trace_leads_with_its_cause(tmp_path, prefix, first, cause):
+    report, _ = run_trace(list(FOLDER.glob(f"{prefix}*")), Invocation(CheckSettings(), tmp_path / "out"))
+    assert cause in verdict.headline(report).title
+    assert report.findings[0].rule == wording.cases(report)[0].finding.rule == first
 
 
 @needs_traces

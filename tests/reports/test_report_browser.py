@@ -103,3 +103,24 @@ def test_dark_on_screen_but_light_and_unfolded_on_paper(open_report: Opener) -> 
     page.emulate_media(media="print")
     assert page.evaluate(background) == "rgb(255, 255, 255)"
     assert "body.0" in page.inner_text("main")
+
+
+@pytest.mark.parametrize("name", ["whole_job", "gpu_trace"])
+def test_a_phone_shows_every_time_and_the_whole_of_a_diff(open_report: Opener, name: str) -> None:
+    page = open_report(samples.SAMPLES[name](), viewport={"width": 390, "height": 844})
+    assert not overflows_when_unfolded(page)
+    boxes = page.locator(".scroll, .diff")
+    assert boxes.count()
+    assert boxes.evaluate_all("boxes => boxes.every(box => box.scrollWidth <= box.clientWidth)")
+    cells = page.locator(".sortable tbody tr:first-child td.number")
+    assert cells.evaluate_all(
+        """cells => cells.every(cell => getComputedStyle(cell, '::before').content.includes(
+            cell.closest('table').tHead.rows[0].cells[cell.cellIndex].textContent))"""
+    )
+
+
+def test_a_diffs_lines_differ_by_more_than_colour(open_report: Opener) -> None:
+    diff = open_report(samples.large_gain(), viewport=PHONE).locator(".fix[open] .diff").first
+    edges = diff.locator(".removed, .added").evaluate_all("all => all.map(e => getComputedStyle(e).borderLeftStyle)")
+    assert edges == ["dotted", "solid"]
+    assert diff.locator("mark").all_inner_texts() == [", num_workers=4, persistent_workers=True"]

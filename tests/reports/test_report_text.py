@@ -11,9 +11,9 @@ from rich.console import Console
 import sample_reports as samples
 from advisor.model.ledger import LedgerRow
 from advisor.model.profile import Arithmetic, LineTime, ModuleTime, Phases
-from advisor.model.report import Cost, Environment, Report
+from advisor.model.report import Cost, Environment, Finding, GateResult, Report
 from advisor.model.trace import TraceProfile
-from advisor_reports import charts, formats, listings, modules
+from advisor_reports import charts, formats, listings, modules, wording
 from advisor_reports.html import MAX_BYTES, render_html
 from advisor_reports.markdown import render_markdown
 from advisor_reports.terminal import print_verdict
@@ -59,7 +59,7 @@ def with_ledger(report: Report, **changes: object) -> Report:
 
 @pytest.mark.parametrize("report", [samples.whole_job(), with_ledger(samples.no_gain())], ids=["patch", "no patch"])
 def test_the_ledger_comes_before_the_findings(render: Renderer, report: Report) -> None:
-    top = render(report, "out").partition("The model waits for its data")[0]
+    top = render(report, "out").split("The model waits for its data")[1]  # between the lead and the list
     for expected in ("The whole job takes about 83 minutes", "40,000 steps", "80 times", "at most 20 s", "train.py:71"):
         assert expected in top
 
@@ -293,3 +293,107 @@ def test_the_originals_peak_memory_has_one_value() -> None:
 def test_a_cost_between_steps_is_a_share_of_an_epoch() -> None:
     cost = Cost(share=0.1, ms_per_step=2, epoch_share=0.4)
     assert formats.cost(cost, "a step") == "10% of a step (2 ms), 40% of an epoch"
+
+
+def changed(report: Report, **changes: object) -> Report:
+    return report.model_copy(update=changes)
+
+
+def test_no_findings_says_where_the_time_goes_and_what_was_not_looked_for(render: Renderer) -> None:
+    unjudged = [samples.RULES[2].model_copy(update={"rule": f"gpu-{n}"}) for n in range(12)]
+    broken = samples.RULES[1].model_copy(update={"rule": "broken", "state": "error"})
+    report = with_ledger(samples.report(rules=[*unjudged, broken], deselected=["padding"]))
+    text = render(report, "out").replace("`", "")
+    for expected in (
+        "Waiting for data: 46% of the job. The dearest line there is train.py:52",
+        "12 rules could not be judged here, 1 rule failed with an error, 1 rule left out by your settings",
+        "gpu-10, gpu-11",
+        "error: broken",
+        "ignore: padding",
+        "A cheaper model or algorithm",
+    ):
+        assert expected in text
+
+
+def test_no_findings_without_a_ledger_names_lines_or_operators(render: Renderer) -> None:
+    assert "Of a step: train.py:52 54%" in render(samples.report(), "out").replace("`", "")
+    assert "time: aten::mm 75%" in render(changed(samples.gpu_trace(), findings=[]), "out").replace("`", "")
+
+
+def test_a_hot_line_is_never_cut_from_the_summary(render: Renderer) -> None:
+    others = [samples.finding("other", "Other", 41, Cost(share=0.5))] * 14
+    report = samples.report(findings=[*others, samples.finding("hot-line", "A hot line", 7, Cost(share=0.2))])
+    assert "A hot line" in render(report, "out").partition("Where a step goes")[0]
+
+
+def ranked(report: Report) -> list[str]:
+    cases = wording.cases(report)
+    assert all(trial.rule == case.finding.rule for case in cases for trial in case.trials)
+    return [case.finding.rule for case in cases]
+
+
+def found(**costs: Cost) -> list[Finding]:
+    return [samples.finding(rule, rule, 41, cost) for rule, cost in costs.items()]
+
+
+def test_costs_are_weighed_by_the_whole_job_and_a_bound_comes_after_them() -> None:
+    findings = found(bound=Cost(share=0.9, is_bound=True), step=Cost(share=0.6), epoch=Cost(epoch_share=0.3))
+    rows = [LedgerRow(part="steps", seconds=1000), LedgerRow(part="evaluation", seconds=4000)]
+    assert ranked(with_ledger(samples.report(findings=findings), rows=rows)) == ["epoch", "step", "bound"]
+    assert ranked(samples.report(findings=findings)) == ["step", "epoch", "bound"]
+
+
+def test_a_measured_saving_replaces_the_cost() -> None:
+    report = samples.report(
+        findings=found(small=Cost(share=0.8), advice=Cost(share=0.2), large=Cost(share=0.1, is_bound=True)),
+        trials=[samples.trial("small", 0, "", "kept", 1.1), samples.trial("large", 2, "", "kept", 2)],
+        recommended=samples.recommendation(["small", "large"], samples.measurement(2.2)),
+    )
+    assert ranked(report) == ["large", "advice", "small"]
+
+
+def bundle() -> Report:
+    gate = GateResult(passed=True, effect="exact", checks=[], shared_by=["a", "b"])
+    return samples.report(
+        findings=found(advice=Cost(share=0.05), a=Cost(share=0.1), b=Cost(share=0.6, is_bound=True)),
+        trials=[samples.trial(rule, index, "", "kept", None, gate=gate) for index, rule in enumerate("ab", 1)],
+        recommended=samples.recommendation(["a", "b"], samples.measurement(2)),
+    )
+
+
+def test_fixes_timed_together_rank_by_their_part_of_the_gain() -> None:
+    assert ranked(bundle()) == ["b", "a", "advice"]
+
+
+def test_a_shared_proof_is_not_shown_as_one_fixs_own(render: Renderer) -> None:
+    assert render(bundle(), "out").count("One proof covers 2 fixes together (a, b)") == 2
+    assert page_text(bundle(), "out").count("checks passed by 2 fixes together") == 2
+    assert "One proof" not in render(samples.large_gain(), "out")
+
+
+def with_one_trial(state: str, estimate: float | None = None, **changes: object) -> Report:
+    trials = [samples.trial("loader-stall", 0, "Load with workers", state, estimate, gate=None)]
+    return changed(samples.no_gain(), trials=trials, **changes)
+
+
+@pytest.mark.parametrize(
+    ("report", "headline", "command"),
+    [
+        (samples.report(), "No findings", "advisor verify --against HEAD train.py"),
+        (changed(samples.no_gain(), trials=[]), "no fix tried", "advisor verify --against HEAD train.py"),
+        (with_one_trial("out of budget", can_resume=True), "no fix tried", "advisor check --resume out"),
+        (with_one_trial("not measured"), "no fix tried", "advisor check train.py --epochs 90"),
+        (with_one_trial("not measured", preview=True), "Preview", "advisor check train.py --epochs 90"),
+        (with_one_trial("inconclusive", 1.03), "no proven gain", "advisor check --budget 240 train.py"),
+        (with_one_trial("rejected", 0.9), "no proven gain", "advisor verify --against HEAD train.py"),
+        (samples.gpu_trace(), "58% idle, mostly waiting for the host to launch work", "advisor check train.py"),
+    ],
+)
+def test_without_a_gain_a_command_precedes_the_figures(
+    render: Renderer, report: Report, headline: str, command: str
+) -> None:
+    text = render(report, "out")
+    top = text.partition("Step time")[0]
+    assert headline in top and command in top
+    assert all(finding.title in top for finding in report.findings)
+    assert ("no proven gain" in text) == (headline == "no proven gain")

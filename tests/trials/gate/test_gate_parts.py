@@ -2,6 +2,7 @@
 
 import ast
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,10 @@ from advisor.probe.proof.conditions import conditions_by_line
 from advisor.probe.proof.forecast import Forecast, Reading, Trends
 from advisor.probe.proof.sketches import sketch
 from advisor.probe.proof.tape import pack, unpack
-from advisor.trials.gate.deviations import apart
+from advisor.trials.gate import judging
+from advisor.trials.gate.comparing import RunComparison
+from advisor.trials.gate.deviations import Deviation, apart
+from advisor.trials.gate.gate import _agreement
 from advisor.trials.gate.outputs import Said, compare_lines
 
 
@@ -75,3 +79,20 @@ def test_a_gradient_comes_off_the_tape_whole_or_as_its_signs():
 )
 def test_printed_figures_are_compared_and_times_are_not(old, new, agree):
     assert agree != any(compare_lines("printed", "It prints", [Said(old, 0)], [Said(new, 0)]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "tolerances", "expected"),
+    [
+        ("loss", 1e-6, judging.ROUNDING, "loss 1.0e-06 (tolerance 2.0e-05)"),
+        ("loss", 1e-2, judging.PRECISION, "loss 1.0e-02 (tolerance 3.0e-02)"),
+        ("gradient", 2e-2, judging.ROUNDING, "gradient 2.0e-02 (tolerance 3.0e-02)"),
+        ("outputs", 0.7, judging.ROUNDING, "outputs 7.0e-01 (not held to a tolerance, since the gradients agree)"),
+    ],
+)
+def test_a_difference_that_passes_stands_beside_its_own_tolerance(kind, size, tolerances, expected):
+    # In this one update the control moved far more than it usually does.
+    noise = judging.Noise(controls=1, _at={("gradient", "", 3): 1e-2}, _usual={("gradient", ""): 1e-6})
+    run = [SimpleNamespace(updates=range(5))]
+    comparison = RunComparison(run, run, [Deviation(kind, 3, size, "")], noise=noise, tolerances=tolerances)
+    assert expected in _agreement(comparison, "rounding")

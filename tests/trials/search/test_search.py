@@ -198,6 +198,7 @@ def test_with_slow_runs_fixes_are_timed_together_and_gated_by_class():
     trials, recommended, _ = searched(*fixes, bench=bench)
     assert bench.gated == ["b 1.5; c 1.2", "a 2"] and recommended.effect == "rounding"
     assert all("only together" in trial.reason for trial in trials.values())
+    assert [trials[rule].gate.shared_by for rule in "abc"] == [[], ["b", "c"], ["b", "c"]]
 
 
 def test_a_wrong_fix_does_not_ride_along_with_others():
