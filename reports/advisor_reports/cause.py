@@ -16,7 +16,7 @@ def statements(report: Report) -> list[tuple[str, str]]:
     if report.verification:
         return []
     if cases := wording.cases(report):
-        first = cases[0]
+        first = next((case for case in cases if case.fate.tone == "good"), cases[0])  # what the patch mends
         place = f" at `{formats.short_place(first.place)}`" if first.place else ""
         said = [("Start with", f"{first.finding.title.removesuffix('.')}{place}: {first.cost}.")]
         if report.recommended:
@@ -52,4 +52,4 @@ def _unjudged(report: Report) -> str:
         "left out by your settings": len(report.deselected),
     }
     said = [f"{formats.counted(count, 'rule')} {why}" for why, count in counts.items() if count]
-    return f"{', '.join(said)}. The notes below name them." if said else ""
+    return f"{', '.join(said)}. The notes below have the names." if said else ""

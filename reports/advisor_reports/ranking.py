@@ -12,11 +12,12 @@ def order(report: Report) -> list[int]:
     saved, patch = _savings(report), report.recommended
     freed = {each.finding for each in report.trials if each.state == "kept" and patch and patch.gain == "memory"}
 
-    def measured_share(index: int) -> float:
+    def rank(index: int) -> tuple[bool, float, bool]:
         cost = report.findings[index].cost
-        return saved.get(index, 0 if cost.is_bound else job_share(cost, report.profile.ledger))
+        spent = 0 if cost.is_bound else job_share(cost, report.profile.ledger)
+        return index not in freed, -saved.get(index, spent), not spent
 
-    return sorted(indices, key=lambda index: (index not in freed, -measured_share(index)))
+    return sorted(indices, key=rank)
 
 
 def job_share(cost: Cost, books: Ledger | None) -> float:
@@ -58,4 +59,10 @@ def _savings(report: Report) -> dict[int, float]:
     for trial in report.trials:
         if trial.state == "optional" and trial.measurement:  # timed together with the patch
             saved.setdefault(trial.finding, saving(trial.measurement) - whole)
+    for trial in report.trials:
+        if trial.state == "rejected" or (trial.state == "inconclusive" and trial.measurement):
+            # Such a gain may be noise or a wrong result, so it can only lower a finding's rank.
+            cost = report.findings[trial.finding].cost
+            seen = saving(trial.measurement) if trial.measurement else 0
+            saved.setdefault(trial.finding, min(seen, 0 if cost.is_bound else job_share(cost, books)))
     return {index: max(0.0, share) for index, share in saved.items()}

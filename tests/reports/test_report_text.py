@@ -352,6 +352,16 @@ def test_a_measured_saving_replaces_the_cost() -> None:
     assert ranked(report) == ["large", "advice", "small"]
 
 
+def test_a_fix_that_saved_nothing_does_not_lead(render: Renderer) -> None:
+    report = samples.report(
+        findings=found(bound=Cost(share=0.9, is_bound=True), lost=Cost(share=0.5), won=Cost(share=0.2)),
+        trials=[samples.trial("won", 2, "", "kept", 1.2), samples.trial("lost", 1, "", "rejected", 0.9)],
+        recommended=samples.recommendation(["won"], samples.measurement(1.2)),
+    )
+    assert ranked(report) == ["won", "lost", "bound"]
+    assert re.search(r"Main cause\W*won at", render(report, "out"))
+
+
 def bundle() -> Report:
     gate = GateResult(passed=True, effect="exact", checks=[], shared_by=["a", "b"])
     return samples.report(
