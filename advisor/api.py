@@ -61,14 +61,17 @@ def check(
     isolation: Tier | None = None,
     allow_host: Sequence[str] | None = None,
     nproc_per_node: int | None = None,
+    memory: str | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Result:
     """Probe a script, a notebook or, with `module`, a module. Try fixes for what is slow, and write a report.
 
+    With `memory`, such as "12GB", the job is first made to fit into that.
+
     An option that is None comes from `[tool.advisor]`, or else has the command's default.
     """
     limits = {"budget": budget, "timeout": timeout, "isolation": isolation, "nproc_per_node": nproc_per_node}
-    asked = _invocation(out, progress, select=select, ignore=ignore, allow_host=allow_host, **limits)
+    asked = _invocation(out, progress, select=select, ignore=ignore, memory=memory, allow_host=allow_host, **limits)
     return _unless_interrupted(*run_check(_job(script, arguments, module, asked), asked))
 
 

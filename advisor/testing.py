@@ -54,13 +54,19 @@ class Lab:
     folder: Path
 
     def probe(
-        self, script: str | None = None, arguments: Sequence[str] = (), ranks: int = 1, **files: str | bytes
+        self,
+        script: str | None = None,
+        arguments: Sequence[str] = (),
+        ranks: int = 1,
+        *,
+        memory_bytes: int | None = None,
+        **files: str | bytes,
     ) -> "Probe":
         write(self.folder, script, **files)
         self.launcher.deadline = None
         self.launcher.start_forking()
         job = Job("train.py", tuple(arguments), self.folder.resolve(), self.folder.resolve(), ranks=ranks)
-        prober = Prober(self.launcher, job, lambda _: None)
+        prober = Prober(self.launcher, job, lambda _: None, limit_bytes=memory_bytes)
         evidence, summary = gather_evidence(prober, self.launcher.scratch / "trace", list(all_rules().values()))
         return Probe(self, evidence, summary)
 

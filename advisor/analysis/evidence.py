@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from advisor.analysis.flow.periods import Period, callbacks, during
 from advisor.analysis.flow.program import Program
 from advisor.analysis.flow.things import Place
+from advisor.analysis.memory import Overweight
 from advisor.features.line_times import LineShare, line_shares
 from advisor.model.base import Edit, Site
 from advisor.model.job import Job
@@ -20,6 +21,7 @@ from advisor.model.recording import Framework, Gpu, Operation, Settings, Survey
 from advisor.model.report import Cost, Environment
 from advisor.model.scouting import TRAINER_LOOPS, Plan, Scouting
 from advisor.model.trace import GpuProfile, OperatorTime, TraceProfile
+from advisor.model.weighing import Weighing
 from advisor.patching.origins import Origins
 from advisor.patching.project import Project
 from advisor.patching.source import Source
@@ -51,6 +53,10 @@ class Probed:
     survey: Survey
     project: Project
     plug_ins: Mapping[str, type[Collector[Any]]] = field(default_factory=dict)
+    weighing: Weighing | None = None
+    limit_bytes: int | None = None
+    """On the memory of the device that computes."""
+    overweight: Overweight | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,14 @@ class Evidence:
             raise CollectorFailed(f"no collector `{name}` ran: it has to be installed, and among the rule's `needs`")
         record_type = get_type_hints(self.live.plug_ins[name].result).get("return", Any)
         return TypeAdapter(record_type).validate_python(survey.from_plug_ins[name])
+
+    @property
+    def overweight(self) -> Overweight:
+        """For a job that has to be made to fit."""
+        if not (self.probed and self.probed.overweight):
+            has_limit = self.probed and self.probed.limit_bytes
+            raise NotApplicable("the job fits into its memory" if has_limit else "it is for a check with `--memory`")
+        return self.probed.overweight
 
     @property
     def project(self) -> Project:

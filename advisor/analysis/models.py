@@ -9,6 +9,7 @@ from advisor.analysis.evidence import Evidence
 from advisor.analysis.flow.periods import function_of
 from advisor.analysis.flow.things import NONE, Place, Things
 from advisor.model.recording import Model
+from advisor.model.weighing import WeighedModel
 from advisor.patching.source import Declined, Source, Statement
 
 
@@ -28,7 +29,7 @@ class Home:
         return Place(self.source, self.first_use)
 
 
-def home_of(evidence: Evidence, model: Model) -> Home:
+def home_of(evidence: Evidence, model: Model | WeighedModel) -> Home:
     for binding in reversed([each for each in model.names if each.scope == "local"]):
         source = evidence.source(binding.site)
         use = source.statement_at(binding.site.line)

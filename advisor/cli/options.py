@@ -8,7 +8,7 @@ from typing import Any
 
 SCRIPT_USAGE = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [the script's own arguments]"
 TAKE_A_SCRIPT = ("check", "verify")
-FIXED_ON_RESUMING = ("out", "select", "ignore", "isolation", "allow_host", "nproc_per_node")
+FIXED_ON_RESUMING = ("out", "select", "ignore", "isolation", "allow_host", "nproc_per_node", "memory")
 
 
 def parse(words: list[str]) -> argparse.Namespace:
@@ -58,6 +58,8 @@ def _commands(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentPar
     )
     _names(check, "--select", "RULE", "Use only these rules.")
     _names(check, "--ignore", "RULE", "Leave these rules out.")
+    fitting = "Make the job fit into this, such as 12GB: the card's memory for a GPU job, otherwise the host's."
+    check.add_argument("--memory", metavar="SIZE", help=fitting)
     resuming = "Go on with a check that was stopped or ran out of budget. Give no script. Default: the latest."
     check.add_argument("--resume", nargs="?", const="", metavar="DIR", help=resuming)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from advisor.analysis import Assumption
 from advisor.analysis.evidence import Evidence
+from advisor.analysis.memory import Relief
 from advisor.model.base import Edit, Effect, Site
 from advisor.model.recording import Observed
 from advisor.model.report import Cost
@@ -46,6 +47,8 @@ class Fix:
     """Those of `edits` with lines meant for other runs, such as a guard's fallback. Every other new line must run."""
     assumes: list[Assumption] = field(default_factory=list)
     """What it takes as fixed for the whole job. If any line of the project may break one, the fix is declined."""
+    relief: Relief | None = None
+    """For a fix that helps a job to fit under a memory limit."""
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,18 @@ from advisor.features.structure import plan_from
 from advisor.gather import crashes, previewing
 from advisor.gather.crashes import ScriptCrashed
 from advisor.gather.holding import holding_setup
+from advisor.gather.shrinking import Shortage, shrink
+from advisor.gather.weighing import death_of, weigh
 from advisor.launch.downloads import keep_caches, keep_downloads
 from advisor.launch.launcher import FRAMEWORKS, PRELOADABLE, Launcher
-from advisor.launch.run import NeedsRanks, Run, RunFailed, TierUnavailable, TrainsInChildren
+from advisor.launch.leader import Leader
+from advisor.launch.run import NeedsRanks, OutOfMemory, Run, RunFailed, TierUnavailable, TrainsInChildren
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job
 from advisor.model.recording import Profiling, Survey
 from advisor.model.scouting import Outcome, Plan, Scouting
 from advisor.model.trace import TraceProfile
+from advisor.model.weighing import Weighing
 from advisor.probe.orders import ScoutOrders
 
 SCOUT_SECONDS, BRIEF_SCOUT_SECONDS = 9, 1.5
@@ -43,6 +47,8 @@ class Prober:
     error_without_preview: str | None = None
     shares_caches: bool = False
     """Whether later runs find the caches that a slow set-up wrote. Another version may fill them otherwise."""
+    limit_bytes: int | None = None
+    shortage: Shortage | None = None
 
     def __post_init__(self) -> None:
         self._held_before = self.launcher.traffic.held_back
@@ -146,6 +152,45 @@ class Prober:
             self.notes.append(f"Operators were not measured: {str(error).splitlines()[0]}")
             return Profiling(), None
 
+    def weigh(self, plan: Plan) -> Weighing | None:
+        """Briefly, unless the job is held to a limit."""
+        self.progress("Looking at who holds the memory")
+        is_brief = not (self.limit_bytes or self.shortage)
+        if self.job.preview and not is_brief:
+            raise AdvisorError(
+                "The script asks for a GPU, and only a machine with one can show what fits into its memory."
+            )
+        try:
+            weighing = weigh(self.launcher, replace(self.job, forks_late=is_brief), plan, is_brief=is_brief)
+            failure = weighing.error or next(iter(weighing.faults), None)
+            if not failure and weighing.uses:
+                return weighing
+            may_be_short = bool(death_of(weighing))
+        except RunFailed as error:
+            failure, may_be_short = str(error).splitlines()[0], isinstance(error, OutOfMemory)
+        # This run reaches late code, which may be where the script itself would die.
+        if may_be_short and (death := death_of(weigh(self.launcher, self.job, plan, is_bare=True))):
+            raise OutOfMemory(death)
+        why = failure.strip().splitlines()[-1][:300] if failure else "no model was called"
+        if not is_brief:
+            raise AdvisorError(f"The job's memory could not be measured, so it cannot be held to a limit: {why}")
+        self.notes.append(f"Who holds the memory was not measured: {why}")
+        return None
+
+    def shrink(self, death: OutOfMemory) -> None:
+        """From now on the job runs with smaller batches."""
+        if self.shortage or isinstance(self.launcher, Leader):
+            raise death
+        self.launcher.drop_snapshot()
+        self.launcher.drop_caches()
+        self.shortage = shrink(self.launcher, self.job, death, self.limit_bytes)
+        self.job = replace(self.job, batch_divisor=self.shortage.divisor)
+        full, small = self.shortage.batch_sizes
+        self.notes.append(
+            f"The script does not run here with its batches of {full}. "
+            f"Times, the ledger and the holders of memory are those of batches of {small}."
+        )
+
     def scout_again(self, patched: Job) -> Plan | None:
         """A brief scout of the patched script, for the picture of its step."""
         self.progress("Looking at a patched step")
@@ -175,6 +220,8 @@ class Prober:
                 with self.launcher.start(self.job, orders) as run:
                     run.wait()
                     scouting = run.recordings(Scouting)[0]
+                    if death := death_of(scouting):
+                        raise OutOfMemory(f"{death}\n\n{self.cleaned(scouting.error or '').strip()}")
                     if scouting.error and scouting.error.startswith("The script called exit"):
                         said = "\n".join(run.output("stderr").splitlines()[-12:])
                         scouting = scouting.model_copy(update={"error": f"{said}\n{scouting.error}"})

@@ -8,12 +8,15 @@ from pathlib import Path
 from advisor.features.structure import plan_from
 from advisor.gather.holding import holding_setup
 from advisor.gather.probing import Prober
+from advisor.gather.shrinking import Shortage
 from advisor.launch.launcher import PRELOADABLE
+from advisor.launch.run import OutOfMemory
 from advisor.model.job import Job, Tier
 from advisor.model.record import Record
 from advisor.model.recording import Profiling, Survey
 from advisor.model.scouting import Plan, Scouting
 from advisor.model.trace import TraceProfile
+from advisor.model.weighing import Weighing
 
 
 class Lessons(Record):
@@ -27,6 +30,7 @@ class Lessons(Record):
     writable: list[str]
     forks: bool
     holds_setup: bool
+    shortage: Shortage | None = None
 
 
 class Stages(Record):
@@ -34,6 +38,7 @@ class Stages(Record):
     scouting: Scouting
     survey: Survey | None = None
     profile: tuple[Profiling, TraceProfile | None] | None = None
+    weighing: Weighing | None = None
 
     @property
     def files(self) -> list[str]:
@@ -80,6 +85,15 @@ class StagedProber(Prober):
             shutil.copyfile(self.saved_trace, keep_as)
         return self.stages.profile
 
+    def weigh(self, plan: Plan) -> Weighing | None:
+        if not (self.stages and self.stages.weighing):
+            self._end_stage(weighing=super().weigh(plan))
+        return self.stages.weighing if self.stages else None
+
+    def shrink(self, death: OutOfMemory) -> None:
+        super().shrink(death)
+        self.stages = None
+
     def _plan(self, scouting: Scouting) -> Plan:
         plan = plan_from(scouting, self.uncut_loops)
         assert plan
@@ -100,10 +114,11 @@ class StagedProber(Prober):
             writable=self.launcher.writable,
             forks=self.launcher.forks,
             holds_setup=bool(self.launcher.snapshot),
+            shortage=self.shortage,
         )
 
     def _recall(self, lessons: Lessons) -> None:
         self.job, self.notes, self.uncut_loops = lessons.job, [*lessons.notes], {*lessons.uncut_loops}
-        self.error_without_preview = lessons.error_without_preview
+        self.error_without_preview, self.shortage = lessons.error_without_preview, lessons.shortage
         self.launcher.tiers, self.launcher.writable = [*lessons.tiers], [*lessons.writable]
         self.launcher.preload(PRELOADABLE[:3])

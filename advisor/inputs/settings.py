@@ -4,8 +4,9 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, ConfigDict, Field, ValidationError
 
+from advisor.inputs.sizes import bytes_of
 from advisor.model.base import AdvisorError
 from advisor.model.job import Tier
 from advisor.model.record import Record
@@ -22,6 +23,7 @@ class CheckSettings(Record):
     allow_host: list[str] = Field(default_factory=list)
     nproc_per_node: Annotated[int | None, Field(ge=1)] = None
     fail_on: list[str] = Field(default_factory=list)
+    memory: Annotated[str, AfterValidator(lambda size: bytes_of(size) and size)] | None = None
 
 
 def settings_for(folder: Path, **given: Any) -> CheckSettings:
@@ -56,5 +58,5 @@ def _validated(values: dict[str, Any], where: str) -> CheckSettings:
         if first["type"] == "extra_forbidden":
             known = ", ".join(name.replace("_", "-") for name in CheckSettings.model_fields)
             raise AdvisorError(f"There is no setting `{key}`, as given in {where}. The settings are {known}.") from None
-        problem = first["msg"].removeprefix("Input ")
+        problem = first["msg"].removeprefix("Input ").removeprefix("Value error, ")
         raise AdvisorError(f"`{key}` in {where} {problem}, and is {first['input']!r}.") from None

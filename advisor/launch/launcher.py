@@ -197,7 +197,7 @@ class Launcher:
                 (folder / f"patched{number}").write_bytes(content)
             files[str((job.root / name).resolve())] = None if content is None else str(seen_as / f"patched{number}")
         run = self._new_run(folder, 0 if job.rank_function else job.ranks)
-        run.progress = self.progress
+        run.progress, run.guard.limit_bytes = self.progress, job.host_limit_bytes
         has_caches = self.caches.exists() and not isinstance(orders, GateOrders)
         spec = Spec(
             orders=orders,
@@ -226,6 +226,8 @@ class Launcher:
             preview=job.preview,
             override_seeds=override_seeds,
             shares_cores=self._shares_cores,
+            batch_divisor=job.batch_divisor,
+            card_limit_bytes=job.card_limit_bytes,
         )
         spec.save(str(folder))
         if snapshot:

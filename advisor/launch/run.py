@@ -15,6 +15,7 @@ from typing import Literal, Self, TypeVar
 
 import psutil
 
+from advisor.launch.memory_guard import MemoryGuard
 from advisor.model.base import AdvisorError
 from advisor.model.scouting import Outcome
 from advisor.probe.isolation.tiers import UNAVAILABLE
@@ -25,7 +26,6 @@ from advisor.probe.process.streams import LARGEST_INPUT_BYTES
 Recording = TypeVar("Recording", bound=Outcome)
 State = Literal["paused", "done"]
 
-POLL_SECONDS = 0.25
 TAIL_SECONDS = 6
 NOTICE_SECONDS = 15
 NEXT_CHILD_SECONDS = 2
@@ -34,6 +34,10 @@ OUTPUT_LIMIT = 200_000
 
 class RunFailed(AdvisorError):
     """The script hung, was killed, or ended without a word."""
+
+
+class OutOfMemory(RunFailed):
+    pass
 
 
 class TierUnavailable(AdvisorError):
@@ -66,6 +70,7 @@ class Run:
         self.folder, self.token, self.ranks = folder, secrets.token_hex(16), ranks
         self.progress: Callable[[str], None] = lambda _: None
         self.failed = False
+        self.guard = MemoryGuard(self._descendants)
         self._own_ranks = not ranks
         self._children: Counter[str] = Counter()
         self._training_child: Message | None = None
@@ -117,6 +122,9 @@ class Run:
             return "paused" if set(self._states.values()) == {"paused"} and not self.failed else "done"
         if self.deadline is not None and time.monotonic() > self.deadline:
             raise OutOfTime
+        if excess := self.guard.excess():
+            self.end()
+            raise OutOfMemory(excess)
         quiet = time.monotonic() - self._heard
         if self._in_tail and quiet > min(TAIL_SECONDS, self.timeout):
             return "done"
@@ -183,7 +191,7 @@ class Run:
         return []
 
     def _receive(self, also: Sequence[socket.socket]) -> None:
-        ready = select.select([self.listener, *self._buffers, *also], [], [], POLL_SECONDS)[0]
+        ready = select.select([self.listener, *self._buffers, *also], [], [], self.guard.pause_seconds)[0]
         for connection in sorted(set(ready) - set(also), key=lambda connection: connection is self._keeper):
             if connection is self.listener:
                 accepted = self.listener.accept()[0]
@@ -250,11 +258,11 @@ class Run:
         if code >= 0:
             return RunFailed(f"The script's process ended abruptly with status {code}.{self._last_words()}")
         name = signal.Signals(-code).name
-        hint = (
-            "That usually means it ran out of memory: try a smaller batch, or free some memory."
-            if name == "SIGKILL"
-            else "Run it with `python -X faulthandler` to see where."
-        )
+        if name == "SIGKILL":
+            return OutOfMemory(
+                f"The script was killed by SIGKILL. That usually means it ran out of memory.{self._last_words()}"
+            )
+        hint = "Run it with `python -X faulthandler` to see where."
         return RunFailed(f"The script was killed by {name}. {hint}{self._last_words()}")
 
     def _say_it_is_running(self) -> None:

@@ -28,6 +28,10 @@ class Job:
     """Whether even a lone rank gets torchrun's variables."""
     forks_late: bool = False
     """Whether it goes on from the snapshot of the original's set-up, where there is one."""
+    batch_divisor: int = 1
+    """For a job that does not run at its full size: by how much its batches are made smaller."""
+    host_limit_bytes: int | None = None
+    card_limit_bytes: int | None = None
 
     @property
     def command(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Where the original script spends time and memory. Times are per step, and None means unknown."""
 
 from .ledger import Ledger
+from .memory import MemoryUse
 from .record import Record
 from .trace import TraceProfile
 
@@ -108,6 +109,8 @@ class Profile(Record):
     arithmetic: Arithmetic | None = None
     models: list[ModelSummary] = []
     memory: list[MemoryTrend] = []
+    memory_use: list[MemoryUse] = []
+    """Who holds the peak, on the device that computes and then on the others."""
     trace: TraceProfile | None = None
     """Operators, and on a GPU kernels, copies and syncs. Its times are the profiled steps', which are slower."""
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from .base import Edit, Effect, Site
+from .memory import Fit
 from .profile import Phases, Profile
 from .record import Record
 
@@ -214,7 +215,7 @@ class Recommendation(Record):
 
     rules: list[str]
     gain: Literal["speed", "memory"]
-    """`memory`: a leak is freed, and no speed-up is claimed."""
+    """`memory`: a leak is freed or the job is made to fit, and no speed-up is claimed."""
     effect: Effect
     speedup: Speedup
     measurement: Measurement
@@ -294,6 +295,8 @@ class Report(Record):
     """Those that were kept come first, each measured on top of the ones before it."""
     recommended: Recommendation | None = None
     optional: list[OptionalFix] = []
+    fit: Fit | None = None
+    """With `--memory`, or where the script ran out of memory."""
     verification: Verification | None = None
     crash: str | None = None
     """The traceback of an original that crashes for a reason which a finding explains."""

@@ -134,6 +134,17 @@ class GateOrders(Orders):
     carrying: list[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class WeighOrders(GateOrders):
+    """It takes the way of a gate run that leads, and compares nothing."""
+
+    mode = "weigh"
+    follows_tensors: bool
+    seeks_largest_batch: bool
+    working_seconds: float
+    """After these, counted from the first work, it ends with its second update or any later one."""
+
+
 class ForkPoint(NamedTuple):
     """A statement, named so that it is found again in a patched file."""
 
@@ -151,10 +162,8 @@ class SnapshotOrders(Orders):
     point: ForkPoint
 
 
-KINDS = {
-    kind.mode: kind
-    for kind in (BareOrders, ScoutOrders, SurveyOrders, ProfileOrders, ClockOrders, GateOrders, SnapshotOrders)
-}
+_OF_STEPS = (SurveyOrders, ProfileOrders, ClockOrders, GateOrders, WeighOrders)
+KINDS = {kind.mode: kind for kind in (BareOrders, ScoutOrders, SnapshotOrders, *_OF_STEPS)}
 
 
 def to_json(orders: Orders) -> dict[str, Any]:

@@ -49,6 +49,8 @@ class Spec:
     shares_cores: bool = False
     override_seeds: bool = False
     preview: bool = False
+    batch_divisor: int = 1
+    card_limit_bytes: int | None = None
 
     @property
     def mode(self) -> str:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from ...model.recording import Binding, Model
 from ..collector import Collector, Event
+from ..hooks.sites import Sites
 from ..hooks.variables import named_values, type_name
 from ..hooks.work import tensors_in
 from .checkpoints import layout_of
@@ -45,16 +46,8 @@ class Models(Collector[list[Model]]):
         for index, called in enumerate(self.called):
             if called.module is module:
                 return index
-        self.called.append(CalledModel(module, self._names_of(module)))
+        self.called.append(CalledModel(module, bindings_of(module, self.run.sites)))
         return len(self.called) - 1
-
-    def _names_of(self, model: Any) -> list[Binding]:
-        names = []
-        for frame in self.run.sites.frames():
-            if name := next((name for name, value in named_values(frame) if value is model), None):
-                scope: Literal["local", "global"] = "local" if name.partition(".")[0] in frame.f_locals else "global"
-                names.append(Binding(site=self.run.sites.of(frame), name=name, scope=scope))
-        return names
 
     def _autocast(self) -> str | None:
         torch = self.run.work.torch
@@ -86,6 +79,15 @@ class Models(Collector[list[Model]]):
             keys=layout_of(model.state_dict(), ""),
             ddp=_ddp_options(model),
         )
+
+
+def bindings_of(model: Any, sites: Sites) -> list[Binding]:
+    names = []
+    for frame in sites.frames():
+        if name := next((name for name, value in named_values(frame) if value is model), None):
+            scope: Literal["local", "global"] = "local" if name.partition(".")[0] in frame.f_locals else "global"
+            names.append(Binding(site=sites.of(frame), name=name, scope=scope))
+    return names
 
 
 def _ddp_options(model: Any) -> dict[str, bool | None] | None:

@@ -18,7 +18,7 @@ COUNTERS: dict[str, list[Any]] = {}
 
 def must_reach_everything(spec: Spec) -> bool:
     """Whether validation and saving run although they are not due. Timed runs keep the script's own schedule."""
-    return spec.mode in ("survey", "gate")
+    return spec.mode in ("survey", "gate", "weigh")
 
 
 def watched(spec: Spec, iterable: Iterable[Any], key: str) -> Iterable[Any]:

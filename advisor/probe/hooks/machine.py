@@ -1,12 +1,15 @@
 """Reads memory and page faults, and waits for the accelerator."""
 
 import contextlib
+import functools
 import mmap
 import os
 import sys
 from typing import Any
 
 from .imports import wrap
+
+LARGEST_CONTEXT_BYTES = 10**9
 
 _library_bytes = 0
 _peak_before_reset = _peak_before_fork = 0
@@ -32,6 +35,38 @@ def peak_resident_bytes() -> int:
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return max(_peak_before_fork, peak + max(0, _library_bytes - _resident_and_shared()[1]))
+
+
+def bytes_in_use(device: str) -> int:
+    """By this process. On a card it leaves out what torch has cached, which it gives back when it has to."""
+    if device.startswith("cuda"):
+        return int(cuda_in_use().memory_allocated(device)) + context_bytes(device)
+    resident, shared = _resident_and_shared()
+    return resident + max(0, _library_bytes - shared) or peak_resident_bytes()
+
+
+def most_bytes_in_use(device: str) -> int:
+    return (peak_device_bytes() or 0) + context_bytes(device) if device.startswith("cuda") else peak_resident_bytes()
+
+
+@functools.cache
+def context_bytes(card: str | int) -> int:
+    """What is taken on a card outside torch's allocator. Beyond a context's size, that is other programs'."""
+    cuda = sys.modules["torch"].cuda
+    free, total = cuda.mem_get_info(card)
+    return int(min(LARGEST_CONTEXT_BYTES, max(0, total - free - cuda.memory_reserved(card))))
+
+
+def resident_limit_bytes() -> int | None:
+    """What `ulimit -v` leaves, beside the address space that is taken and never used."""
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    with open("/proc/self/statm", "rb") as statm:
+        unused = int(statm.read().split()[0]) * mmap.PAGESIZE - bytes_in_use("host")
+    return None if limit == resource.RLIM_INFINITY else limit - unused
 
 
 def _resident_and_shared() -> tuple[int, int]:

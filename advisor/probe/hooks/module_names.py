@@ -26,7 +26,7 @@ class ModuleNames:
         if id(module) in self.by_id:
             return
         has_time = len(self._roots) < MOST_SEARCHES
-        root, method = (has_time and _owner_on_the_stack(module)) or (module, None)
+        root, method = (has_time and owner_on_the_stack(module)) or (module, None)
         name = self.by_id.get(id(root)) or self._new_name(root, self._variable_of(root) if has_time else None)
         self._roots.append((root, name, method))
         # Those met earlier by themselves are named anew, so that every module lies below the model that holds it.
@@ -59,7 +59,7 @@ class ModuleNames:
         return next((name for name in names if name != "self"), None)
 
 
-def _owner_on_the_stack(module: Any) -> tuple[Any, str] | None:
+def owner_on_the_stack(module: Any) -> tuple[Any, str] | None:
     """The outermost model that holds the module and is running a method, as in `model.encode(x)`."""
     owner, base = None, sys.modules["torch"].nn.Module
     frame: FrameType | None = sys._getframe(1)

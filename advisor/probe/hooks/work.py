@@ -46,6 +46,15 @@ class Work:
         self.open.clear()
         self.loops.muted, self._module_depth = False, 0
 
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[None]:
+        """For the probe's own calls of a model or a loader."""
+        owner, was_muted, self._owner, self.loops.muted = self._owner, self.loops.muted, (0, 0), True
+        try:
+            yield
+        finally:
+            self._owner, self.loops.muted = owner, was_muted
+
     def _is_ours(self) -> bool:
         if self.torch.compiler.is_compiling() or self._owner != (os.getpid(), threading.get_ident()):
             return False

@@ -145,20 +145,11 @@ class GateMode(Observer):
         self.route.leave(current)
 
     def _after(self, event: Event) -> None:
-        totals = self.route.totals
-        if event.kind in ("forward", "backward"):
-            self.session.beat()
-            self.route.itinerary.begin()
+        self.route.count(event, may_train=self.work.torch.is_grad_enabled() and bool(self.optimizers))
         if event.kind == "data" and hasattr(event.subject, "__next__") and len(self.batches) < MOST_BATCHES:
             self.batches += [] if event.result is None else [digest(event.result)]
-        elif event.kind == "backward":
-            self.route.totals = totals._replace(backwards=totals.backwards + 1)
-        elif event.kind == "forward":
-            trains = self.work.torch.is_grad_enabled() and event.subject.training and bool(self.optimizers)
-            counted = "training_calls" if trains else "evaluations"
-            self.route.totals = totals._replace(**{counted: getattr(totals, counted) + 1})
-            if len(self.calls) < MOST_CALLS:
-                self._note_call(event)
+        elif event.kind == "forward" and len(self.calls) < MOST_CALLS:
+            self._note_call(event)
 
     def _note_call(self, event: Event) -> None:
         given, made = (_plain_tensors(value) for value in (event.arguments, event.result))

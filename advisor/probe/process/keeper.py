@@ -40,6 +40,8 @@ def keep(spec: Spec) -> socket.socket | None:
         os.close(pipe)
     os.setsid()
     _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")  # where memory runs out, the kernel ends our run before any other program
     return theirs
 
 

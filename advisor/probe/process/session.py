@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ from ..hooks.loops import Loops, Observer
 from ..hooks.sites import Sites
 from ..isolation import network, tiers
 from ..isolation.services import switch_off_services
+from ..memory.shrinking import Shrinking, limit_cards
 from ..preview.device import PretendGpu
 from ..preview.standins import missed_gpu
 from ..spec import Spec
@@ -41,6 +43,7 @@ class Session:
         self.inherited: dict[str, Any] = {}
         """What the process that started this rank had recorded by then."""
         self.sites = Sites(spec)
+        self.shrinking = Shrinking(spec.batch_divisor) if spec.batch_divisor > 1 else None
         self.begin()
         self.preview = PretendGpu.of_this_process(self.sites) if spec.preview else None
         when_imported("torch", machine.keep_peak_across_resets)
@@ -55,6 +58,10 @@ class Session:
         if awaited := orders.lead_in:
             self.loops.wait_for(awaited, self.beat)
         self.compiler = Compiler(self.sites, only=None if orders.traces_setup else orders.followed_loops)
+        if self.shrinking:
+            self.compiler.readers.append(self.shrinking.rewrite)
+        if self.spec.card_limit_bytes:
+            when_imported("torch", partial(limit_cards, self.spec.card_limit_bytes))
 
     def new_observer(self) -> Observer:
         mode = importlib.import_module(f"..modes.{self.spec.mode}", __package__)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from ...model.gating import FinishedLoop, Skip, Unreached
 from ..frameworks.followed import COUNTERS, EPOCH
 from ..hooks.loops import Observer, Pass
+from ..hooks.work import Event
 from ..orders import GateOrders
 from ..process.session import Session
 from . import carried
@@ -61,6 +62,15 @@ class FastForward(Observer):
 
     def place(self) -> list[tuple[int, int | None]]:
         return [(course.loop.done, course.loop.length()) for course in self.courses]
+
+    def count(self, event: Event, may_train: bool) -> None:
+        """A model call or a backward pass that has ended."""
+        if event.kind in ("forward", "backward"):
+            self.session.beat()
+            self.itinerary.begin()
+            trains = event.kind == "forward" and may_train and event.subject.training
+            counted = "backwards" if event.kind == "backward" else "training_calls" if trains else "evaluations"
+            self.totals = self.totals._replace(**{counted: getattr(self.totals, counted) + 1})
 
     def _note(self, condition: Condition, left: float, right: Any) -> None:
         if not self._is_skipping:

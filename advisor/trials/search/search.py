@@ -187,6 +187,11 @@ class Search:
         unpaid = costs.unpaid_start(self.bench.probed.plan, measured, self.bench.start_seconds)
         return unpaid or costs.too_much_memory(measured.before_memory_bytes, measured)
 
+    def withdraw(self, reason: str) -> None:
+        """Recommend nothing."""
+        self.earlier = None
+        self._drop(reason)
+
     def _drop(self, reason: str) -> list[Attempt]:
         """What an earlier part of the check has confirmed stays."""
         chosen, staying = self.selection.chosen, self.earlier.fixes if self.earlier else 0

@@ -132,6 +132,9 @@ class Selection:
         self.chosen.append(attempt)
 
     def _too_much_memory(self, measured: Measurement) -> str | None:
+        limit = self.bench.probed.limit_bytes
+        if limit and (measured.after_gpu_memory_bytes or measured.after_memory_bytes) > limit:
+            return "It takes the job over its memory limit."
         first = next((attempt.measurement for attempt in self.chosen if attempt.measurement), measured)
         return costs.too_much_memory(first.before_memory_bytes, measured)
 

@@ -85,6 +85,8 @@ def _memory(evidence: Evidence) -> tuple[float, float, float]:
     capacity = evidence.gpu.bytes if on_gpu else evidence.environment.memory_bytes
     if not trends or not capacity or not (on_gpu or evidence.on_cpu):
         raise NotMeasured("layers are checkpointed, but the memory of their device is unknown")
+    if limit := evidence.live.limit_bytes:
+        return max(each.peak_bytes for each in trends), limit, USABLE_ON_A_GPU * limit
     usable = USABLE_ON_A_GPU if on_gpu else USABLE_ON_THE_HOST / evidence.settings.world_size
     return max(each.peak_bytes for each in trends), capacity, usable * capacity
 

@@ -1,0 +1,79 @@
+"""Predicts what a job needs at a batch size that was not run, from weighings at smaller ones."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+from advisor.model.memory import Forecast
+from advisor.model.weighing import Load, Weighing
+
+QUANTILE = 0.97
+MARGIN = 1.05
+"""For what an allocator wastes, which a larger batch need not repeat."""
+MEGABYTE = 1e6
+
+Need = Callable[[float], float]
+"""Bytes, for a batch size."""
+
+
+def forecast(weighings: Sequence[Weighing], limit_bytes: int | None) -> Forecast | None:
+    runs = {each.batch_sizes[1]: each for each in weighings if each.batch_sizes and each.use and each.loads}
+    largest = runs[max(runs)] if runs else None
+    if not (largest and largest.batch_sizes and largest.use):
+        return None
+    held = max(peak.tensor_bytes for peak in largest.use.peaks)
+    beside = max(0, largest.peak_bytes - held)
+    moments = {load.moment for load in largest.loads}
+    needs = [_need(moment, runs, largest) for moment in moments]
+    unchanging = max((peak.tensor_bytes for peak in largest.use.peaks if peak.moment not in moments), default=0)
+
+    def needed(batch_size: int) -> int:
+        return round(MARGIN * (beside + max(unchanging, *(need(batch_size) for need in needs))))
+
+    full = largest.batch_sizes[0]
+    fitting = next((size for size in range(full, 0, -1) if limit_bytes and needed(size) <= limit_bytes), None)
+    return Forecast(needed_bytes=needed(full), batch_size=full, measured_at=sorted(runs), fitting_batch_size=fitting)
+
+
+def _need(moment: str, runs: dict[int, Weighing], largest: Weighing) -> Need:
+    by_size = {size: loads for size, run in runs.items() if (loads := [e for e in run.loads if e.moment == moment])}
+    top = max(by_size)
+    widest = {size: max(loads, key=lambda load: prod(load.shape)) for size, loads in by_size.items()}
+    most = max(load.tensor_bytes for load in by_size[top])
+    if len(by_size) == 1:  # all that can be done is to scale the part that grows
+        working = (
+            max((p.working_bytes for p in largest.use.peaks if p.moment == moment), default=0) if largest.use else 0
+        )
+        return lambda batch_size: most + working * (batch_size / top - 1)
+    axis = _batch_axis(widest[top].shape, widest[min(by_size)].shape)
+    if axis is None:
+        return lambda _: most
+    loads = [load for each in by_size.values() for load in each]
+    lengths = [_length(load, axis) for load in loads]
+    predict = _regression(loads, axis, has_squares=max(lengths) > 1.2 * min(lengths) and widest[top].are_tokens)
+    return lambda batch_size: predict(widest[top].shape[axis] * batch_size / top, max(lengths))
+
+
+def _batch_axis(large: list[int], small: list[int]) -> int | None:
+    return next((axis for axis, (a, b) in enumerate(zip(large[:2], small, strict=False)) if a >= 1.4 * b), None)
+
+
+def _length(load: Load, axis: int) -> float:
+    return prod(load.shape) / max(1, load.shape[min(axis, len(load.shape) - 1)]) if load.shape else 1
+
+
+def _regression(loads: list[Load], axis: int, has_squares: bool) -> Callable[[float, float], float]:
+    """A high quantile follows the fullest steps, and passes over the first ones, which have no optimizer state yet."""
+    from sklearn.linear_model import QuantileRegressor
+
+    largest, longest = max(prod(load.shape) for load in loads), max(_length(load, axis) for load in loads)
+
+    def features(rows: float, length: float) -> list[float]:
+        size = rows * length / largest
+        return [size, *[size * length / longest] * has_squares]  # attention grows with the square of the length
+
+    seen = [features(prod(load.shape) / _length(load, axis), _length(load, axis)) for load in loads]
+    model = QuantileRegressor(quantile=QUANTILE, alpha=0).fit(seen, [load.tensor_bytes / MEGABYTE for load in loads])
+    slopes, start = [float(each) for each in model.coef_], float(model.intercept_)
+    return lambda rows, length: (
+        MEGABYTE * (start + sum(slope * value for slope, value in zip(slopes, features(rows, length), strict=True)))
+    )

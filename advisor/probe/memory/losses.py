@@ -1,0 +1,102 @@
+"""Reads a loss's graph, to tell whether its gradient can be added up over parts of the batch."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+from ...model.weighing import Ignoring
+
+MEAN, USUALLY_IGNORED = 1, -100
+LINEAR = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze")
+SCALING = ("Mul", "Div")
+SELECTING = ("Index", "MaskedSelect", "IndexSelect")
+DEEPEST_SELECTION = 6
+
+
+def tensors_by_name(torch: Any, frame: FrameType) -> dict[str, Any]:
+    found = {}
+    for name, value in frame.f_locals.items():
+        items = value.items() if isinstance(value, Mapping) and len(value) < 20 else ()
+        for key, each in ((name, value), *((f'{name}["{key}"]', each) for key, each in items)):
+            if isinstance(each, torch.Tensor) and each.dim() and not each.is_nested:
+                found[key] = each
+    return found
+
+
+def means_by_name(torch: Any, frame: FrameType) -> list[str]:
+    numbers = {name: each for name, each in frame.f_locals.items() if isinstance(each, torch.Tensor) and not each.dim()}
+    found = []
+    for name, each in numbers.items():
+        with contextlib.suppress(RuntimeError):  # the graph of an earlier step has been freed
+            found += [name] * (read(each, {}) == (True, None))
+    return found
+
+
+def read(loss: Any, variables: dict[str, Any]) -> tuple[bool, Ignoring | None]:
+    """Whether it is made of means, and the labels that they leave out."""
+    terms = list(_terms(loss.grad_fn))
+    if not terms or not all(map(_is_a_mean, terms)):
+        return False, None
+    ignoring = [each for each in terms if _ignores(each)]
+    if not ignoring:
+        return True, None
+    value, labels = _ignored_value(ignoring[0]), ignoring[0]._saved_target
+    counted = labels[labels != value]
+    forms = (
+        (name + part, each[:, 1:] if part else each)
+        for name, each in variables.items()
+        for part in ("", "[:, 1:]")
+        if not each.is_floating_point() and (not part or each.dim() == 2)
+    )
+    # The last may be the tensor that the model shifts and pads by itself, so the shifted form comes first.
+    same = [
+        (not name.endswith("1:]"), "label" not in name, name)
+        for name, each in forms
+        if each.numel() <= labels.numel() and counted.equal(each[each != value].to(counted))
+    ]
+    return len(terms) == 1, Ignoring(value=value, labels=min(same)[2] if same else None)
+
+
+def _kind(node: Any) -> str:
+    return str(node.name()).rpartition("::")[2].partition("Backward")[0]
+
+
+def _parents(node: Any) -> list[Any]:
+    return [parent for parent, _ in node.next_functions if parent]
+
+
+def _terms(node: Any) -> Iterator[Any]:
+    if node and (_kind(node) in LINEAR or (_kind(node) in SCALING and _has_a_plain_factor(node))):
+        for parent in _parents(node):
+            yield from _terms(parent)
+    elif node:
+        yield node
+
+
+def _has_a_plain_factor(node: Any) -> bool:
+    """A divisor that is a tensor, such as a mask's sum, differs from part to part."""
+    if len(_parents(node)) > 1 or not (node.next_functions[0][0] or _kind(node) == "Mul"):
+        return False
+    return _kind(node) == "Mul" or node._saved_other.dtype.itemsize == 8
+
+
+def _is_a_mean(node: Any) -> bool:
+    is_mean = _kind(node) == "Mean" or getattr(node, "_saved_reduction", None) == MEAN
+    weighs_classes = _kind(node).startswith("NllLoss") and node._saved_weight is not None
+    return is_mean and not weighs_classes and not _selects(node, DEEPEST_SELECTION)
+
+
+def _selects(node: Any, depth: int) -> bool:
+    return _kind(node) in SELECTING or (depth > 0 and any(_selects(each, depth - 1) for each in _parents(node)))
+
+
+def _ignored_value(node: Any) -> int:
+    return int((node._saved_ignore_index + 2**63) % 2**64 - 2**63)  # torch hands it over unsigned
+
+
+def _ignores(node: Any) -> bool:
+    """A later batch may have such labels, if the script names a value for them or has a row of labels."""
+    if not _kind(node).startswith("NllLoss"):
+        return False
+    return _ignored_value(node) != USUALLY_IGNORED or bool((node._saved_target == USUALLY_IGNORED).any())

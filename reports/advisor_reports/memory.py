@@ -1,0 +1,2 @@
+def holders_in_words(use):
+    return ""

@@ -1,0 +1,1 @@
+"""Rules that make a job fit under a memory limit."""

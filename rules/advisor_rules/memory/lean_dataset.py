@@ -1,0 +1,147 @@
+from collections.abc import Iterator
+from functools import partial
+
+import libcst as cst
+
+from advisor.analysis import NotChangedInPlace, Place, variables
+from advisor.analysis.memory import NOTABLE_SHARE, Relief, in_words
+from advisor.engine import Cost, Declined, Edit, Evidence, Fix, Problem, rule
+from advisor.patching import Source, edits, method_name, receiver
+
+STACKING = ("torch.stack", "numpy.stack", "numpy.array", "numpy.asarray")
+WIDENING = ("float", "double", "long", "astype")
+SCALING = ("div", "mul", "sub", "add")
+NARROWED_SHARE = 0.75
+
+
+@rule("lean-dataset", "The dataset takes more memory than its content")
+def lean_dataset(evidence: Evidence) -> Iterator[Problem]:
+    """Overlapping windows that are copied hold each value many times, and bytes that are turned into floats take four
+    times their size. Both can wait until a batch is fetched.
+
+    **Found** in a job that is over its memory limit, as data from the set-up that holds a tenth of the peak or more.
+
+    **Fix.** Windows become a view of their series. A conversion such as `.float() / 255` moves to the places that index
+    the data. Class: `exact`.
+
+    **Assumes** that no line, run or not, writes into the data or into what it was made from.
+
+    **Refused** for data that is made in any other way, and for converted data that is used whole.
+    """
+    overweight = evidence.overweight
+    peak = next(iter(overweight.peaks), None)
+    for holder in peak.holders if peak else ():
+        if (
+            peak
+            and holder.kind == "data"
+            and holder.site
+            and holder.name
+            and holder.bytes > NOTABLE_SHARE * peak.total_bytes
+        ):
+            source, name = evidence.source(holder.site), holder.name.rpartition(".")[2]
+            yield Problem(
+                site=holder.site,
+                title=f"`{holder.name}` holds {in_words(holder.bytes)} of data",
+                evidence=[f"It has the shape {holder.shape} and the type {holder.dtype}."],
+                cost=Cost(bytes=holder.bytes),
+                fix=partial(_slim, evidence, source, name, holder.bytes),
+                advice="Keep the data in its narrowest type or on disk, and make each sample when it is fetched.",
+            )
+
+
+def _slim(evidence: Evidence, near: Source, name: str, size: int) -> Fix:
+    found = [
+        (source, each)
+        for source in evidence.project.sources()
+        for each in (*source.assignments(f"self.{name}"), *(source.assignments(name) if source is near else ()))
+    ]
+    if len(found) != 1 or not isinstance(made := found[0][1], cst.Assign) or len(made.targets) != 1:
+        raise Declined(f"`{name}` is not made by one assignment")
+    source = found[0][0]
+    if isinstance(made.value, cst.Call) and source.qualified(made.value.func) in STACKING:
+        title, (base, change), saved = "Make the windows a view", _as_view(source, made.value), size
+    else:
+        title, (base, change) = "Convert each batch when it is fetched", _convert_late(evidence, source, made)
+        saved = round(NARROWED_SHARE * size)
+    assumes = [NotChangedInPlace(Place(source, node)) for node in (base, made.value)]
+    return Fix(title, "exact", change, relief=Relief(data_bytes=saved), assumes=[*assumes])
+
+
+def _as_view(source: Source, stack: cst.Call) -> tuple[cst.BaseExpression, list[Edit]]:
+    match stack.args:
+        case [
+            cst.Arg(
+                value=cst.ListComp(
+                    elt=cst.Subscript(value=series, slice=[cst.SubscriptElement(slice=cst.Slice(step=None) as window)]),
+                    for_in=cst.CompFor(
+                        target=cst.Name(value=index),
+                        iter=cst.Call(func=cst.Name(value="range"), args=bounds),
+                        ifs=[],
+                        inner_for_in=None,
+                    ),
+                )
+            )
+        ] if window.lower and source.code(window.lower) == index and not source.has_name(index, within=series):
+            upper = window.upper
+        case _:
+            raise Declined("it is no stack of windows")
+    if not (isinstance(upper, cst.BinaryOperation) and isinstance(upper.operator, cst.Add)):
+        raise Declined("the windows' length cannot be told")
+    if source.code(upper.left) != index or source.has_name(index, within=upper.right):
+        raise Declined("the windows' length cannot be told")
+    length, given = source.code(upper.right), [source.code(arg.value) for arg in bounds]
+    starts = f":{given[0]}" if len(given) == 1 else ":".join(given)
+    if source.qualified(stack.func) == "torch.stack":
+        view = f"{edits.operand(source, series)}.unfold(0, {length}, 1).movedim(-1, 1)"
+        return series, edits.replace(source, stack, f"{view}[{starts}]")
+    numpy = source.code(stack.func).rpartition(".")[0]
+    if not numpy:
+        raise Declined("NumPy has no name in this file")
+    windows = f"{numpy}.lib.stride_tricks.sliding_window_view({source.code(series)}, {length}, axis=0)"
+    return series, edits.replace(source, stack, f"{numpy}.moveaxis({windows}, -1, 1)[{starts}]")
+
+
+def _convert_late(evidence: Evidence, source: Source, made: cst.Assign) -> tuple[cst.BaseExpression, list[Edit]]:
+    node, narrow = made.value, None
+    while narrow is None:
+        if isinstance(node, cst.BinaryOperation) and variables.number(source, node.right) is not None:
+            node = node.left
+        elif isinstance(node, cst.Call) and method_name(node) in WIDENING:
+            narrow = receiver(node)
+        elif isinstance(node, cst.Call) and method_name(node) in SCALING and _has_only_numbers(source, node):
+            node = receiver(node)
+        else:
+            raise Declined("it is neither a stack of windows nor a conversion of narrower data")
+    (start, end), (inner_start, inner_end) = source.span(made.value), source.span(narrow)
+    before, after = source.text[start:inner_start], source.text[inner_end:end]
+    if narrow.lpar or "\n" in before + after:
+        raise Declined("the conversion is not written in one line")
+    target = made.targets[0].target
+    name, change = source.code(target), edits.replace(source, made.value, source.code(narrow))
+    word = name.rpartition(".")[2]
+    mentions = [each for each in source.mentions(name) if each is not target]
+    named = [
+        each for file in evidence.project.sources() for each in file.find(cst.Attribute) if each.attr.value == word
+    ]
+    imported = any(word in file.imports for file in evidence.project.sources())
+    if imported or any(each is not target and each not in mentions for each in named):
+        raise Declined(f"`{word}` may be read under another name")
+    for mention in mentions:
+        use = source.parent(mention)
+        if isinstance(use, cst.Subscript) and use.value is mention and not source.is_written(use):
+            is_alone = isinstance(source.parent(use), cst.Arg | cst.Element | cst.Assign | cst.Return)
+            is_tight = is_alone or isinstance(made.value, cst.Call)
+            change += edits.surround(source, use, "(" * (not is_tight) + before, after + ")" * (not is_tight))
+        elif not _asks_for_its_size(source, use):
+            raise Declined(f"{source.site(mention)} uses `{name}` whole")
+    return narrow, change
+
+
+def _has_only_numbers(source: Source, call: cst.Call) -> bool:
+    return all(variables.number(source, arg.value) is not None for arg in call.args)
+
+
+def _asks_for_its_size(source: Source, use: cst.CSTNode | None) -> bool:
+    call = source.parent(use) if isinstance(use, cst.Arg) else None
+    is_len = isinstance(call, cst.Call) and source.code(call.func) == "len"
+    return is_len or (isinstance(use, cst.Attribute) and use.attr.value in ("shape", "size", "ndim"))

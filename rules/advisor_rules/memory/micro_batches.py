@@ -1,0 +1,68 @@
+from collections.abc import Iterator
+from functools import partial
+from math import log2
+
+from advisor.analysis import NeverUses
+from advisor.analysis.memory import TRAINING, Relief, in_words, part_sizes
+from advisor.engine import Declined, Evidence, Fix, Problem, rule
+from advisor.model.weighing import WeighedLoss
+from advisor_rules.memory._accumulation import Accumulation
+
+PRICE_OF_HALVING = 0.01
+MIXING = (
+    *(f"torch.nn.{name}" for name in ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm")),
+    "torch.nn.functional.batch_norm",
+)
+
+
+@rule("micro-batches", "The whole batch goes through the model at once")
+def micro_batches(evidence: Evidence) -> Iterator[Problem]:
+    """A training step keeps every layer's activations for the whole batch until the backward pass. The gradient of a
+    mean is the sum of the gradients of its parts, so the batch can go through in parts, with one update at the end.
+
+    **Found** in a job that is over its memory limit, where activations hold much of the peak.
+
+    **Fix.** A loop around the lines from the model's call to the backward pass. Each part is weighted by its share of
+    the rows, or of the labels where the loss ignores some. Clipping, the scheduler and the update still run once for
+    each batch. Class: `rounding`, or `random-stream` where the step draws random numbers, as dropout does.
+
+    **Assumes** that the loss is a sum of means, which the probe reads from its graph, and that no layer mixes the
+    samples of a batch, which the gate tests.
+
+    **Refused** with BatchNorm, with class weights or a mean over a selection, with several ranks, and where a
+    framework runs the backward pass.
+    """
+    overweight = evidence.overweight
+    working = overweight.working_bytes(TRAINING)
+    for loss in overweight.weighing.losses if overweight.is_tight(TRAINING) else ():
+        if loss.rows > 1:
+            yield Problem(
+                site=loss.site,
+                title=f"Activations and temporaries of one batch take {in_words(working * overweight.scale)}",
+                evidence=[f"They are held for all {round(loss.rows * overweight.scale)} rows of a batch at once."],
+                cost=overweight.cost(working),
+                fix=partial(_accumulate, evidence, loss),
+                advice="Run the batch in parts and add up their gradients, if no sample's loss depends on the others.",
+            )
+
+
+def _accumulate(evidence: Evidence, loss: WeighedLoss) -> list[Fix]:
+    if loss.uses_batch_statistics:
+        raise Declined("BatchNorm would see other statistics in a part of the batch")
+    if not loss.is_a_mean:
+        raise Declined("the loss is no plain mean over the batch")
+    if loss.ignoring and not loss.ignoring.labels:
+        raise Declined("the loss leaves out some labels, and they cannot be counted where the backward pass starts")
+    if evidence.settings.world_size > 1:
+        raise Declined("each part would exchange its gradients with the other ranks")
+    rewrite, rows = Accumulation(evidence, loss), loss.rows * evidence.overweight.scale
+    return [
+        Fix(
+            title=f"Run each batch in parts of {size}",
+            effect="random-stream" if loss.draws else "rounding",
+            edits=rewrite.edits(size),
+            relief=Relief(TRAINING, share=1 - size / rows, slows=PRICE_OF_HALVING * log2(rows / size)),
+            assumes=[NeverUses(MIXING, "may be switched to train mode, and then mixes the samples of a batch")],
+        )
+        for size in part_sizes(loss.rows)
+    ]
