@@ -92,7 +92,7 @@ def _check(unfinished: Unfinished, asked: Invocation) -> tuple[Report, Path]:
         environment=evidence.environment,
         summary=summary,
         profile=evidence.profile,
-        findings=diagnosis.findings,
+        findings=tried.without_stale_advice(diagnosis.findings),
         deselected=sorted(all_rules().keys() - {each.id for each in rules}),
         rules=diagnosis.outcomes_after({each.rule: each.error for each in tried.attempts if each.error}),
         trials=tried.trials,

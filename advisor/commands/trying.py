@@ -10,12 +10,13 @@ from advisor.commands.invocation import Invocation
 from advisor.commands.unfinished import Unfinished
 from advisor.engine.definition import Fix
 from advisor.engine.outcomes import Diagnosis
+from advisor.features.memory import has_stopped_growing
 from advisor.gather.probing import Prober
 from advisor.gather.shrinking import forecast_from
 from advisor.gather.weighing import under_limit, weigh
 from advisor.launch.run import RunFailed
 from advisor.model.memory import Fit, Forecast
-from advisor.model.report import OptionalFix, Recommendation, Trial
+from advisor.model.report import Finding, OptionalFix, Recommendation, Trial
 from advisor.model.weighing import Weighing
 from advisor.trials.fitting.fitting import Fitting
 from advisor.trials.search.attempts import Attempt, Budget
@@ -36,8 +37,13 @@ class Tried:
     attempts: list[Attempt]
     interrupted: bool
     is_finished: bool = True
+    has_freed_the_leak: bool = False
     fit: Fit | None = None
     notes: list[str] = field(default_factory=list)
+
+    def without_stale_advice(self, findings: list[Finding]) -> list[Finding]:
+        is_stale = {"memory-growth": self.has_freed_the_leak}
+        return [each.model_copy(update={"advice": None}) if is_stale.get(each.rule) else each for each in findings]
 
 
 def try_fixes(
@@ -66,6 +72,8 @@ def _speed_it_up(prober: Prober, search: Search, diagnosis: Diagnosis, unfinishe
     results = search.results(patched_plan)
     unfinished.save_search(search.saved())
     tried = Tried(*results, search.selection.kept, search.attempts, interrupted, search.is_finished)
+    if patched_plan and tried.recommended and any(fix.frees_memory for fix in tried.kept):
+        tried.has_freed_the_leak = has_stopped_growing(probed.plan, patched_plan)
     if tried.recommended and search.busy_cores >= NOTABLY_BUSY_CORES:
         tried.notes.append(
             f"Other programs took about {search.busy_cores:.1f} of the job's cores while the patch was timed. "

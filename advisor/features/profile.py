@@ -5,7 +5,7 @@ from statistics import fmean
 from advisor.features.arithmetic import arithmetic_of
 from advisor.features.kineto.notes import NO_LOADER
 from advisor.features.line_times import line_times
-from advisor.features.memory import trend
+from advisor.features.memory import Epochs, trend
 from advisor.features.module_times import module_times
 from advisor.model.profile import MemoryTrend, ModelSummary, Phases, Profile
 from advisor.model.recording import Profiling, Survey
@@ -94,10 +94,20 @@ def summary_of(plan: Plan, scouting: Scouting, profile: Profile) -> Summary:
 def _memory(plan: Plan, scouting: Scouting, survey: Survey, memory_bytes: int | None) -> list[MemoryTrend]:
     steps = scouting.loops[plan.step].iterations
     peak = scouting.peak_bytes + max(step.worker_bytes for step in steps)
-    trends = [trend("host", [step.host_bytes + step.worker_bytes for step in steps], peak, memory_bytes)]
+    starts = [n for n, step in enumerate(steps) if not n or step.index <= steps[n - 1].index]
+    epochs = Epochs(starts, plan.steps_per_epoch) if plan.epoch and plan.epochs != 1 else None
+    trends = [trend("host", [step.host_bytes + step.worker_bytes for step in steps], peak, memory_bytes, epochs)]
     on_device = [step.device_bytes for step in steps if step.device_bytes is not None]
     gpu = survey.settings.gpu if survey.settings else None
     if on_device and gpu:
         name = next((model.device for model in survey.models if model.device.startswith("cuda")), "cuda:0")
-        trends.append(trend(name, on_device, scouting.peak_device_bytes or 0, gpu.bytes))
+        trends.append(
+            trend(
+                name,
+                on_device,
+                scouting.peak_device_bytes or 0,
+                gpu.bytes,
+                epochs if len(on_device) == len(steps) else None,
+            )
+        )
     return trends

@@ -58,7 +58,7 @@ def _gather(prober: Prober, trace_file: Path, plug_ins: dict[str, type[Collector
 
 def _against_the_limit(prober: Prober, weighing: Weighing) -> tuple[int, Overweight | None]:
     shortage = prober.shortage
-    limit = min(filter(None, (prober.limit_bytes, shortage and shortage.capacity_bytes)))
+    limit = min(filter(None, (prober.limit_bytes, shortage.capacity_bytes if shortage else None)))
     _refuse_below_the_weights(weighing, limit)
     if shortage:
         return limit, Overweight(weighing, limit, shortage.batch_sizes[0] / shortage.batch_sizes[1])

@@ -12,8 +12,9 @@ from typing import Any
 
 from advisor.launch.launcher import Among, Launcher, free_port
 from advisor.launch.link import Link, Message, NodeLost
+from advisor.launch.memory_guard import POLL_SECONDS
 from advisor.launch.nodes import Followers
-from advisor.launch.run import POLL_SECONDS, Run, RunFailed, State, TierUnavailable
+from advisor.launch.run import Run, RunFailed, State, TierUnavailable
 from advisor.launch.traffic import Traffic
 from advisor.model.base import AdvisorError
 from advisor.model.job import Job, Tier

@@ -8,7 +8,7 @@ import psutil
 
 from advisor.launch import host
 
-USUAL_PAUSE_SECONDS, SHORT_PAUSE_SECONDS = 0.25, 0.04
+POLL_SECONDS, QUICK_POLL_SECONDS = 0.25, 0.04
 FASTEST_GROWTH_BYTES = 4 * 10**9
 """In a second. The closer a run could get to the end of the machine's memory, the more often we look."""
 LARGEST_RESERVE_BYTES, RESERVED_SHARE = 500 * 10**6, 0.03
@@ -20,12 +20,12 @@ class MemoryGuard:
     limit_bytes: int | None = None
     peak_bytes: int = 0
     """The most that was seen, where there is a limit."""
-    pause_seconds: float = USUAL_PAUSE_SECONDS
+    pause_seconds: float = POLL_SECONDS
 
     def excess(self) -> str | None:
         available = host.available_memory()
-        is_near = self.limit_bytes or available < FASTEST_GROWTH_BYTES * USUAL_PAUSE_SECONDS
-        self.pause_seconds = SHORT_PAUSE_SECONDS if is_near else USUAL_PAUSE_SECONDS
+        is_near = self.limit_bytes or available < FASTEST_GROWTH_BYTES * POLL_SECONDS
+        self.pause_seconds = QUICK_POLL_SECONDS if is_near else POLL_SECONDS
         is_short = available < LARGEST_RESERVE_BYTES and available < RESERVED_SHARE * host.total_memory()
         if not (self.limit_bytes or is_short):
             return None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from advisor.model.memory import MemoryUse
 from advisor.model.profile import MemoryTrend, Phases
 from advisor.model.report import GateResult, Measurement, Report, Speedup, Trial
 from advisor_reports import formats, modules, wording
@@ -168,6 +169,21 @@ def memory_plot(trend: MemoryTrend) -> Plot | None:
     if growth := trend.growth_bytes_per_step:
         (first, _), (last, used) = trend.samples[0], trend.samples[-1]
         series["forecast"] = [(last, used), (2 * last - first, used + growth * (last - first))]
+    return _plot(series, formats.size, from_zero=True)
+
+
+def step_memory_plot(use: MemoryUse) -> Plot | None:
+    """One line, in the colour of each moment. A part begins where the one before it ends."""
+    if len(use.step) < 2:
+        return None
+    kinds = [
+        {"forward": "forward", "backward": "backward", "update": "optimizer"}.get(each, "other") for each, _ in use.step
+    ]
+    last = len(kinds) - 1
+    series: dict[str, Sequence[Point]] = {
+        kind: [(100 * i / last, held if kind in kinds[i : i + 2] else None) for i, (_, held) in enumerate(use.step)]
+        for kind in dict.fromkeys(kinds)
+    }
     return _plot(series, formats.size, from_zero=True)
 
 

@@ -51,7 +51,7 @@ def _last_resort(report: Report) -> Step:
         return Step("To try the fixes, check on the machine that you train on:", again)
     if report.crash or report.interrupted:
         return Step("Once the crash is mended, check again:" if report.crash else "To check again:", again)
-    if states & {"inconclusive", "kept"}:
+    if states & {"inconclusive", "kept"} and not report.fit:
         budget = str(60 * max(2, math.ceil(2 * report.seconds / 60)))
         command = shlex.join(["advisor", "check", "--budget", budget, *report.command])
         return Step("To give the undecided fixes more runs, best on a quiet machine:", command)
@@ -60,12 +60,13 @@ def _last_resort(report: Report) -> Step:
 
 def _open_steps(report: Report, folder: str) -> list[Step]:
     untimed = dict.fromkeys(trial.rule for trial in report.trials if trial.is_safe_but_untimed)
+    outcome = "but no gain was confirmed"
+    if report.fit and report.fit.outcome != "fitted already":
+        outcome = "but is in no recommended patch"
     return [
         *_checking_on(report, folder),
         *(
-            Step(
-                f"`{rule}` passed the gate, but no gain was confirmed. To take it:", verdict.apply_command(folder, rule)
-            )
+            Step(f"`{rule}` passed the gate, {outcome}. To take it:", verdict.apply_command(folder, rule))
             for rule in untimed
         ),
         *([proving_an_edit(report)] if any(needs_an_edit(report, each) for each in report.findings) else []),
@@ -74,6 +75,7 @@ def _open_steps(report: Report, folder: str) -> list[Step]:
 
 def needs_an_edit(report: Report, finding: Finding) -> bool:
     is_patched = any(report.findings[trial.finding] is finding for trial in report.trials)
+    is_patched |= finding.rule == "memory-growth" and not finding.advice
     return report.kind == "check" and not (is_patched or report.preview or report.crash)
 
 
@@ -90,5 +92,6 @@ def _checking_on(report: Report, folder: str) -> list[Step]:
         path = f"./{folder}" if folder.startswith("-") else folder
         words = ["--resume", path, *budget * (needed > LONGEST_SIZED_BUDGET)]
         return [Step("To go on with the fixes that are still open:", shlex.join(["advisor", "check", *words]))]
-    again = shlex.join(["advisor", "check", *budget * bool(needed), *report.command])
+    limit = ["--memory", f"{report.fit.limit_bytes // 10**6}MB"] if report.fit and report.fit.is_given else []
+    again = shlex.join(["advisor", "check", *budget * bool(needed), *limit, *report.command])
     return [Step("This check cannot be resumed. To try the fixes that are still open:", again)] if waiting else []

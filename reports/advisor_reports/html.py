@@ -17,6 +17,7 @@ from advisor_reports import (
     going_on,
     ledger,
     listings,
+    memory,
     proof,
     scale,
     step_figures,
@@ -81,7 +82,7 @@ def _environment(limits: Limits) -> Environment:
     )
     environment.globals.update(charts=charts, trace_charts=trace_charts, listings=listings, limits=limits)
     environment.globals.update(formats=formats, going_on=going_on, proof=proof, verdict=verdict, wording=wording)
-    environment.globals.update(cause=cause, ledger=ledger, scale=scale, step_figures=step_figures)
+    environment.globals.update(cause=cause, ledger=ledger, memory=memory, scale=scale, step_figures=step_figures)
     environment.filters.update(prose=prose, shell=shlex.join)
     return environment
 

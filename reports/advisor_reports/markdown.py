@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from advisor.model.report import Report
-from advisor_reports import cause, formats, going_on, ledger, proof, step_figures, verdict, wording
+from advisor_reports import cause, formats, going_on, ledger, memory, proof, step_figures, verdict, wording
 
 # A GitHub comment holds 65,536 characters.
 MAX_ITEMS = 12
@@ -43,7 +43,7 @@ def _summary(report: Report, folder: str) -> Iterator[str]:
         yield _block(step.command, "sh")
     if figures := verdict.key_figures(report):
         yield _table(figures)
-    if statements := proof.statements(report) + step_figures.statements(report):
+    if statements := proof.statements(report) + memory.statements(report) + step_figures.statements(report):
         yield _statements(statements)
 
 

@@ -12,6 +12,9 @@ def order(report: Report) -> list[int]:
     saved, patch = _savings(report), report.recommended
     freed = {each.finding for each in report.trials if each.state == "kept" and patch and patch.gain == "memory"}
 
+    if report.fit and report.fit.outcome != "fitted already":
+        return sorted(indices, key=lambda index: (index not in freed, -(report.findings[index].cost.bytes or 0)))
+
     def rank(index: int) -> tuple[bool, float, bool]:
         cost = report.findings[index].cost
         spent = 0 if cost.is_bound else job_share(cost, report.profile.ledger)

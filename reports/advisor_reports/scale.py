@@ -5,6 +5,7 @@ That scale is the step of `Summary`, which ran without a profiler. A profiler sl
 
 from typing import TypeVar
 
+from advisor.model.memory import HOST
 from advisor.model.record import Record
 from advisor.model.report import Report
 from advisor.model.trace import GpuProfile, IdleTime, RankProfile, TraceProfile
@@ -14,7 +15,14 @@ R = TypeVar("R", bound=Record)
 
 def original_peaks(report: Report) -> tuple[int | None, int | None]:
     """On the host and on the GPU. With a patch they are from its confirmation, like the peaks beside them."""
-    summary = report.summary
+    summary, fit = report.summary, report.fit
+    if fit and fit.before_bytes:
+        is_host = fit.device == HOST
+        return (
+            (fit.before_bytes, summary.peak_gpu_memory_bytes)
+            if is_host
+            else (summary.peak_memory_bytes, fit.before_bytes)
+        )
     if not report.recommended:
         return summary.peak_memory_bytes, summary.peak_gpu_memory_bytes
     measured = report.recommended.measurement

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from advisor.model.report import Report
-from advisor_reports import cause, formats, going_on, ledger, proof, step_figures, verdict, wording
+from advisor_reports import cause, formats, going_on, ledger, memory, proof, step_figures, verdict, wording
 
 MAX_FINDINGS = 6
 MAX_NOTES = 5
@@ -51,7 +51,7 @@ def _summary(report: Report, folder: str) -> Iterator[Text]:
     if patch := report.recommended:
         style = "yellow" if patch.effect == "precision" else ""
         yield Text(f"  {'Result':<22}") + _text(wording.effect(patch.effect), style)
-    for label, text in proof.statements(report) + step_figures.statements(report):
+    for label, text in proof.statements(report) + memory.statements(report) + step_figures.statements(report):
         yield Text(f"  {label:<21} ") + _text(text)
 
 

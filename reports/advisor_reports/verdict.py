@@ -6,6 +6,7 @@ from typing import Literal
 
 from advisor.model.base import Effect
 from advisor.model.ledger import Ledger
+from advisor.model.memory import HOST, Fit
 from advisor.model.profile import MemoryTrend
 from advisor.model.report import GateResult, Measurement, Recommendation, Report, Trial
 from advisor.model.trace import GpuProfile
@@ -52,6 +53,8 @@ def headline(report: Report) -> Headline:
         has_fix = report.recommended or report.optional
         title = "The script crashes, and there is a fix" if has_fix else "The script crashes"
         return Headline(title, "It stops with an error, so there is no original to time against.", "bad")
+    if report.fit and report.fit.outcome != "fitted already":
+        return _fitting(report, report.fit)
     if report.recommended:
         return _gain(report.recommended)
     found = counted(len(report.findings), "finding") if report.findings else "No findings"
@@ -70,6 +73,20 @@ def headline(report: Report) -> Headline:
     title = "No findings so far" if report.interrupted else found
     others = " The others do not apply, or could not be judged." * (passed < len(report.rules))
     return Headline(title, f"{passed} of {counted(len(report.rules), 'rule')} passed.{others}", "neutral")
+
+
+def _fitting(report: Report, fit: Fit) -> Headline:
+    limit, needed = formats.size(fit.limit_bytes), formats.size(fit.after_bytes)
+    if patch := report.recommended:
+        detail = f"Under that limit it took {needed} at most" + ", through to the script's end" * (not fit.gaps) + "."
+        return Headline(f"Fits into {limit} with {counted(len(patch.rules), 'fix')}", detail, "good")
+    if fit.outcome == "fits with the patch":
+        return Headline(
+            f"Fits into {limit}, but was not timed", "Each fix that it takes can be applied by name.", "warning"
+        )
+    fixes = " and ".join(f"`{rule}`" for rule in fit.nearest)
+    detail = f"The nearest was {needed}, with {fixes}." if fit.nearest else "No fix that keeps the result was proved."
+    return Headline(f"Does not fit into {limit}" + " so far" * report.interrupted, detail, "bad")
 
 
 def _was_tried(trial: Trial) -> bool:
@@ -128,13 +145,34 @@ def key_figures(report: Report) -> list[Figure]:
         return _measured_figures(report.verification.measurement)
     patch = report.recommended
     leak = _leak_figures(report.profile.memory)
+    if report.fit and report.fit.outcome != "fitted already":
+        return _fit_figures(report.fit, patch)
     if patch is None:
         return [] if report.crash else original_figures(report) + leak  # one cold step says nothing of the script
-    memory = _memory_figures(patch.measurement)
+    memory = _peak_figures(report.fit) if report.fit else _memory_figures(patch.measurement)
     if patch.gain == "memory":
         return memory + leak
     speedup = Figure("Speed-up", formats.ratio(patch.speedup.estimate), f"interval {formats.interval(patch.speedup)}")
     return [speedup, *memory, *_job_figures(patch, report.profile.ledger), *leak[-1:]]
+
+
+def _peak_figures(fit: Fit) -> list[Figure]:
+    label, forecast = "Peak memory" if fit.device == HOST else "Peak GPU memory", fit.forecast
+    before = formats.size(fit.before_bytes or (forecast.needed_bytes if forecast else None))
+    is_predicted = bool(forecast and not fit.before_bytes)
+    if fit.outcome == "does not fit" or not fit.after_bytes:
+        return [Figure(label, before, "predicted" * is_predicted)]
+    return [Figure(label, formats.size(fit.after_bytes), f"was {before}" + ", predicted" * is_predicted)]
+
+
+def _fit_figures(fit: Fit, patch: Recommendation | None) -> list[Figure]:
+    if not patch:
+        return _peak_figures(fit)
+    measured = patch.measurement
+    before, after = formats.times(measured.before_ms, measured.after_ms)
+    size = f", at batches of {fit.compared_at_batch_size}" if fit.compared_at_batch_size else ""
+    speed = f"was {before}{size}: {formats.speedup(patch.speedup)}"
+    return [*_peak_figures(fit), Figure(f"A steady {measured.unit}", after, speed)]
 
 
 def _measured_figures(measured: Measurement | None) -> list[Figure]:

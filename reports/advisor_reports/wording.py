@@ -82,6 +82,8 @@ def trial_fate(trial: Trial, report: Report) -> Headline:
 
 
 def _untried_fate(finding: Finding) -> Headline:
+    if finding.rule == "memory-growth" and not finding.advice:
+        return Headline("Freed by the patch", "Memory no longer grows once the patch is applied.", "good")
     if finding.declined:
         return Headline("Not patched", finding.declined, "neutral")
     return Headline("Advice", finding.advice, "neutral") if finding.advice else Headline("No fix tried", "", "neutral")

@@ -133,7 +133,8 @@ class Fitting:
         """They change what is learned, so they only have to run under the limit."""
         for attempt in (each for each in self.attempts if each.is_waiting and each.fix.effect == "training"):
             attempt.ends("rejected", "With it the job still went over the limit.")
-            for attempt.fix in attempt.candidate.alternatives[:3]:
+            for fix in attempt.candidate.alternatives[:3]:
+                attempt.fix = fix
                 with contextlib.suppress(OutOfMemory):
                     if (proof := self._under_limit([attempt])) and not proof.error:
                         attempt.ends("optional", f"It takes {in_words(proof.peak_bytes)}, and changes what is learned.")

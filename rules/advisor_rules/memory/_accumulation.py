@@ -140,7 +140,7 @@ class Accumulation:
             return parts[name] + expression.removeprefix(name)
 
         if ignoring and ignoring.labels:
-            weight = f"({of_part(ignoring.labels)} != {ignoring.value}).sum() / ({ignoring.labels} != {ignoring.value}).sum()"
+            weight = " / ".join(f"({e} != {ignoring.value}).sum()" for e in (of_part(ignoring.labels), ignoring.labels))
         else:
             weight = f"len({of_part(next(iter(self.split.values())))}) / {count}"
         lists = {name: source.unused_name(f"{name}_parts") for name in later}

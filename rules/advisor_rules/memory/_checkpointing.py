@@ -51,20 +51,18 @@ def refuse_side_effects(evidence: Evidence, blocks: Blocks) -> None:
     for module in (each for each in blocks.modules if each.file and f"{each.path}.".startswith(prefixes)):
         source = evidence.project.source(module.file or "")
         forward = _method(source, module, "forward")
-        changed = {*variables.changed_in(source, [forward])} if forward else set()
-        calls = source.find(cst.Call, forward) if forward else []
-        changed |= {source.code(receiver(call)) for call in calls if method_name(call) in GROWING}
-        own = (
-            {source.code(each) for each in source.find(cst.Name, forward) if source.is_written(each)}
-            if forward
-            else set()
-        )
-        own |= {each.name.value for each in forward.params.params[1:]} if forward else set()
-        is_global = forward and source.find(cst.Global, forward)
-        if outside := [
-            name for name in changed if (name.isidentifier() and name not in own) or name.startswith("self.") or is_global
-        ]:
-            raise Declined(f"`{module.type}.forward` changes `{min(outside)}`, and would do so twice")
+        if forward and (lasting := _changed_for_good(source, forward)):
+            raise Declined(f"`{module.type}.forward` changes `{min(lasting)}`, and would do so twice")
+
+
+def _changed_for_good(source: Source, function: cst.FunctionDef) -> set[str]:
+    grown = {source.code(receiver(call)) for call in source.find(cst.Call, function) if method_name(call) in GROWING}
+    changed = grown | variables.changed_in(source, [function])
+    own = {each.value for each in source.find(cst.Name, function) if source.is_written(each)}
+    own -= {each.name.value for statement in source.find(cst.Global, function) for each in statement.names}
+    own |= {each.name.value for each in function.params.params[1:]} - grown
+    roots = {name: name.partition(".")[0] for name in changed if "(" not in name}
+    return {name for name, root in roots.items() if root.isidentifier() and root not in (*own, *source.imports)}
 
 
 def _method(source: Source, module: Block, name: str) -> cst.FunctionDef | None:

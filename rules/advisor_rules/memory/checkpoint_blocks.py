@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from advisor.analysis import NeverUses, frameworks, models
+from advisor.analysis import Assumption, NeverUses, frameworks, models
 from advisor.analysis.memory import NOTABLE_SHARE, TRAINING, Relief, in_words
 from advisor.engine import Evidence, Fix, Problem, rule
 from advisor.model.weighing import Block
@@ -39,15 +39,14 @@ def checkpoint_blocks(evidence: Evidence) -> Iterator[Problem]:
         blocks = Blocks([each for each in overweight.weighing.blocks if each.model == index])
         if (saved := blocks.saved_bytes(blocks.chosen)) > NOTABLE_SHARE * working:
             largest = max(blocks.chosen, key=lambda each: each.kept_bytes)
+            size, most = (in_words(each * overweight.scale) for each in (saved, largest.kept_bytes))
             yield Problem(
                 site=model.names[0].site if model.names else evidence.step_site,
-                title=f"The blocks of `{model.type}` keep {in_words(saved * overweight.scale)} that could be computed again",
-                evidence=[
-                    f"The largest, `{largest.path or model.type}`, keeps {in_words(largest.kept_bytes * overweight.scale)}."
-                ],
+                title=f"The blocks of `{model.type}` keep {size} that could be computed again",
+                evidence=[f"The largest, `{largest.path or model.type}`, keeps {most}."],
                 cost=overweight.cost(saved),
                 fix=partial(_checkpoint, evidence, index, blocks, working),
-                advice="Wrap the largest blocks in `torch.utils.checkpoint`, and mind that BatchNorm then updates twice.",
+                advice="Wrap the largest blocks in `torch.utils.checkpoint`. BatchNorm then updates twice.",
             )
 
 
@@ -63,7 +62,7 @@ def _checkpoint(evidence: Evidence, index: int, blocks: Blocks, working: int) ->
     _checkpointing.refuse_side_effects(evidence, blocks)
     stride = -(-len(blocks.chosen) // MOST_ALTERNATIVES)
     counts = sorted({*range(stride, len(blocks.chosen), stride), len(blocks.chosen)})
-    assumes = [
+    assumes: list[Assumption] = [
         NeverUses(COPYING, "does not follow a `forward` that was replaced"),
         NeverUses((".register_forward_hook", ".register_forward_pre_hook"), "would be called in the second pass too"),
     ]
