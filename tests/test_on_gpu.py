@@ -95,14 +95,13 @@ def test_a_gpu_that_the_host_never_waits_for_is_busy_and_not_launch_bound(gpu_la
     assert not HAS_GPU or probe.summary.step_ms > 0.8 * gpu.kernel_ms
 
 
-def test_a_model_that_fills_the_card_is_timed_in_turn_and_its_patch_applied(card, tmp_path):
+def test_a_model_that_fills_the_card_is_timed_in_turn_and_its_patch_proved(gpu_lab):
     ballast = "ballast = torch.empty(int(0.6 * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device='cuda')"
-    project = write(tmp_path / "project", with_its_batch_on_the_gpu(ballast, **sized({}, {"batches": 4})))
-    (trial,) = checked(tmp_path, card, "--budget", 40, "--select", "tf32")["trials"]
-    assert trial["measurement"]["pairs"] and trial["gate"]["passed"], trial["reason"]
-    assert advisor("apply", "--with", "tf32", tmp_path / "out", cwd=project).returncode == 0
-    assert "allow_tf32 = True" in (project / "train.py").read_text()
-    subprocess.run([sys.executable, "train.py"], cwd=project, env=card, check=True)
+    probe = gpu_lab.probe(with_its_batch_on_the_gpu(ballast, **sized({}, {"batches": 4})))
+    comparison = probe.bench().comparison([], [probe.fix("tf32")])
+    comparison.add_pair()
+    assert comparison.logs and not comparison.alternate
+    assert "allow_tf32 = True" in probe.proven("tf32")
 
 
 def test_without_cupti_kernel_rules_are_not_measured(gpu_lab):

@@ -71,4 +71,4 @@ def part_sizes(rows: int) -> Iterator[int]:
 
 
 def in_words(size: float) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+    return f"{size / 1e9:.3g} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"

@@ -47,6 +47,8 @@ class Prober:
     error_without_preview: str | None = None
     shares_caches: bool = False
     """Whether later runs find the caches that a slow set-up wrote. Another version may fill them otherwise."""
+    always_weighs: bool = False
+    """Otherwise only a job that is held to a limit is weighed."""
     limit_bytes: int | None = None
     shortage: Shortage | None = None
 
@@ -154,8 +156,10 @@ class Prober:
 
     def weigh(self, plan: Plan) -> Weighing | None:
         """Briefly, unless the job is held to a limit."""
-        self.progress("Looking at who holds the memory")
         is_brief = not (self.limit_bytes or self.shortage)
+        if is_brief and not self.always_weighs:
+            return None
+        self.progress("Looking at who holds the memory")
         if self.job.preview and not is_brief:
             raise AdvisorError(
                 "The script asks for a GPU, and only a machine with one can show what fits into its memory."

@@ -51,6 +51,7 @@ class StagedProber(Prober):
     stages: Stages | None = None
     saved_trace: Path | None = None
     shares_caches: bool = True
+    always_weighs: bool = True
 
     def scout(self) -> tuple[Scouting, Plan]:
         if not self.stages:

@@ -70,7 +70,7 @@ def _evaluates_quickly(plan: Plan) -> bool:
     return all(loop.seconds * (loop.length or math.inf) < EVERY_EPOCH_SECONDS for loop in beside)
 
 
-def under_limit(launcher: Launcher, job: Job, plan: Plan, device: str, limit_bytes: int) -> Weighing:
+def under_limit(launcher: Launcher, job: Job, plan: Plan | None, device: str, limit_bytes: int) -> Weighing:
     """At its full size, from a fresh start. Raises `OutOfMemory` unless it stays under the limit."""
     limits = (limit_bytes, None) if device == HOST else (None, limit_bytes)
     held = replace(job, batch_divisor=1, forks_late=False, host_limit_bytes=limits[0], card_limit_bytes=limits[1])

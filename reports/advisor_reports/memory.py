@@ -80,11 +80,14 @@ def _standing(fit: Fit) -> str:
     words = [f"{limit}."]
     if fit.outcome == "fitted already":
         words.append("The job fits as it is" + ", and with the patch too" * bool(fit.after_bytes) + ".")
+    elif fit.before_bytes:
+        words.append("The original goes over it.")
     if fit.died_of:
         words.append("The original runs out of memory.")
     if forecast := fit.forecast:
         sizes = ", ".join(map(str, forecast.measured_at))
-        need = f"From batches of {sizes}, its {forecast.batch_size} are predicted to need {formats.size(forecast.needed_bytes)}."
+        need = f"It needs about {formats.size(forecast.needed_bytes)} for its batches of {forecast.batch_size}"
+        need += f", as predicted from batches of {sizes}."
         fitting = forecast.fitting_batch_size
         words += [need] * bool(fit.died_of)
         if fitting != forecast.batch_size:
@@ -92,9 +95,7 @@ def _standing(fit: Fit) -> str:
                 f"Batches of {fitting} would fit, but change training." if fitting else "No batch size would fit."
             )
     if fit.outcome == "fits with the patch" and fit.compared_at_batch_size:
-        words.append(
-            f"The patch ran at full size, and was compared with the original at batches of {fit.compared_at_batch_size}."
-        )
+        words.append(f"The patch ran at full size, and was compared at batches of {fit.compared_at_batch_size}.")
     return " ".join([*words, *fit.gaps])
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from ...model.device import FragileModule, HalfRun, HalfType, LowPrecision, ModelCall, Update
 from ...model.recording import Settings
 from ..collector import Collector, Event, Site
+from ..faults import PROBE_FOLDER
 from ..hooks.imports import wrap
 from ..hooks.replay import Replay, is_half
 from ..hooks.sites import identity
@@ -158,7 +159,10 @@ def _module_call() -> tuple[FrameType | None, dict[str, Any]]:
     while frame and frame.f_code.co_name != "_call_impl":
         frame = frame.f_back
     keywords = frame.f_locals.get("kwargs", {}) if frame else {}
-    while frame and frame.f_globals.get("__name__", "").startswith(PASS_CALLS_ON):
+    while frame and (
+        frame.f_globals.get("__name__", "").startswith(PASS_CALLS_ON)
+        or frame.f_code.co_filename.startswith(PROBE_FOLDER)
+    ):
         frame = frame.f_back
     return frame, keywords
 

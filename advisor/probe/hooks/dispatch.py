@@ -19,6 +19,7 @@ MATH = {
 _WRAPPERS = tuple(
     f"torch/{name}.py" for name in ("_tensor", "overrides", "nn/functional", "functional", "_jit_internal")
 )
+_TAPE = "probe/collectors/tape.py"
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -44,7 +45,7 @@ def direct_caller(sites: Sites) -> Site | None:
 def is_wrapper(frame: FrameType) -> bool:
     """Whether the frame only hands a call on to a mode."""
     code = frame.f_code
-    return code.co_name == "__torch_function__" or code.co_filename.replace("\\", "/").endswith(_WRAPPERS)
+    return code.co_name == "__torch_function__" or code.co_filename.replace("\\", "/").endswith((*_WRAPPERS, _TAPE))
 
 
 def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -21,7 +21,7 @@ TESTED_ROWS = 3
 @dataclass
 class Open:
     tick: int
-    held: int
+    held: dict[str, int]
     first_point: dict[str, int]
 
 
@@ -57,7 +57,7 @@ class ModuleCalls:
         self.moments.note_input(given)
         self.uses_batch_statistics |= module.training and isinstance(module, self.torch.nn.modules.batchnorm._BatchNorm)
         points = {device: len(curve) for device, curve in self.moments.stretch.curves.items()}
-        self._open.append(Open(self.storages.tick, sum(self.storages.bytes.values()), points))
+        self._open.append(Open(self.storages.tick, dict(self.storages.bytes), points))
 
     def _meet(self, root: Any) -> None:
         self._roots.append(root)
@@ -85,7 +85,7 @@ class ModuleCalls:
         if self.storages.is_paused or not self._open:
             return
         call, builds_a_graph = self._open.pop(), any(each.requires_grad for each in tensors_in(output))
-        kept = sum(self.storages.bytes.values()) - call.held
+        kept = sum(self.storages.bytes.values()) - sum(call.held.values())
         if builds_a_graph and (block := self.blocks.get(id(module))) and kept > block.kept_bytes:
             made = {storage for storage in map(self.storages.of, tensors_in(output)) if storage}
             block.kept_bytes, block.output_bytes = kept, sum(each.bytes for each in made if each.born > call.tick)
@@ -100,8 +100,10 @@ class ModuleCalls:
         return self.sites.of(caller) if caller and self.sites.user_file(caller.f_code.co_filename) else None
 
     def _note_call(self, site: Site, module: Any, given: Any, output: Any, call: Open, builds_a_graph: bool) -> None:
-        curves = (curve[call.first_point.get(device, 0) :] for device, curve in self.moments.stretch.curves.items())
-        rises = (max(curve) - curve[0] for curve in curves if curve)
+        rises = (
+            max(curve[call.first_point.get(device, 0) :], default=0) - call.held.get(device, 0)
+            for device, curve in self.moments.stretch.curves.items()
+        )
         key, working = (site.file, site.line, site.call_end), max(rises, default=0)
         known = self.calls.get(key)
         if not known or working > known.working_bytes:

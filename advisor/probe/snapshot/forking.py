@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import fcntl
 import gc
 import os
 import re
@@ -55,6 +54,8 @@ def open_files() -> dict[int, str]:
 
 def reopen(files: dict[int, str]) -> None:
     """Forks must share no place in a file, and no connection. A client finds it closed, and connects again."""
+    import fcntl  # which Windows lacks
+
     for number, path in files.items():
         mode, flags = os.fstat(number).st_mode, fcntl.fcntl(number, fcntl.F_GETFL)
         if stat.S_ISSOCK(mode):

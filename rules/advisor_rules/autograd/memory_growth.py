@@ -21,8 +21,9 @@ def memory_growth(evidence: Evidence) -> Iterator[Problem]:
     **Advice only.** The report gives the rate, the step at which memory would run out, and what holds it where that
     can be told. `retained-graph` and `rnn-history` write the patch where the holder is an autograd graph.
 
-    **Not reported:** warm-up, an allocator that levels off, a list that each epoch empties, and growth of less than 256 MB over the whole job. The
-    trend comes from a short run, so a cache or a replay buffer that is still filling looks the same as a leak.
+    **Not reported:** warm-up, an allocator that levels off, a list that each epoch empties, and growth of less than
+    256 MB over the whole job. The trend comes from a short run, so a cache or a replay buffer that is still filling
+    looks the same as a leak.
     """
     trends = [trend for trend in evidence.profile.memory if trend.growth_bytes_per_step is not None]
     if not trends:

@@ -164,6 +164,7 @@ def test_a_script_that_seeds_itself_from_the_clock_can_still_be_checked(lab):
 
 def test_a_candidate_that_crashes_hangs_or_is_killed_is_rejected_with_its_reason(probe, monkeypatch):
     monkeypatch.setattr("advisor.trials.search.bench.SHORTEST_PATIENCE_SECONDS", 3)
+    monkeypatch.setattr("advisor.trials.search.bench.LEEWAY_SECONDS", 600)  # or the race gives it up as too slow
     fates = {"1 / 0": "ZeroDivisionError", "time.sleep(600)": "hangs", "__import__('signal').raise_signal(9)": "memory"}
     fixes = [planted(probe, "exact", "optimizer.zero_grad()", code) for code in fates]
     search = Search(probe.bench(), 300, lambda _: None)

@@ -1,0 +1,208 @@
+"""Each fix that makes a job fit, and the scripts that it would ruin. The limit is always far too low."""
+
+import pytest
+
+LIMIT = 100 * 10**6
+
+SCRIPT = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.extra = nn.Conv1d(8, 8, 1), {extra}
+
+    def forward(self, x):
+        {in_block}
+        return x + torch.tanh(self.extra(self.mix(torch.sin(x)))).square()
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.head = nn.ModuleList(Block() for _ in range(6)), nn.Linear(8, 3)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x.mean(dim=2))
+
+
+model = {model}
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+batches = list(zip(torch.randn(21, 8, 400).split(8), torch.randint(3, (21,)).split(8)))
+for epoch in range(3):
+    total = right = 0
+    for x, y in batches:
+        out = model(x)
+        # How far off it is.
+        loss = {loss}
+        right += (out.argmax(1) == y).sum().item()
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        total += loss.item()
+    print(f"{{total:.4f}}", right)
+    {later}
+"""
+PLAIN = {
+    "extra": "nn.Identity()",
+    "in_block": "pass",
+    "model": "Net()",
+    "loss": "F.cross_entropy(out, y)",
+    "later": "pass",
+}
+
+
+def probed(lab, **changes):
+    return lab.probe(SCRIPT.format(**PLAIN | changes), memory_bytes=LIMIT)
+
+
+def passes(probe, rule, alternative=0):
+    fix = probe.diagnose(rule).candidates[0].alternatives[alternative]
+    result = probe.gate(fix)
+    assert result.passed, ([check for check in result.checks if not check.passed], probe.patched(fix))
+    return probe.patched(fix)
+
+
+def declined(probe, rule):
+    (finding,) = probe.findings(rule)
+    return finding.declined
+
+
+def test_the_peak_is_booked_to_its_moment_kinds_and_lines_and_the_batch_is_split(lab):
+    probe = probed(lab)
+    (use,) = probe.evidence.profile.memory_use
+    peak, one = use.peaks[0], 8 * 8 * 400 * 4
+    assert peak.moment == "backward" and use.reached_end
+    assert 18 * one <= peak.kinds["activations"] <= 26 * one and peak.kinds["data"] == 21 * 8 * 400 * 4
+    largest = peak.holders[0]
+    assert (largest.kind, largest.shape, largest.site.line) == ("activations", [8, 8, 400], 15)
+    assert [moment for moment, _ in use.step[:: len(use.step) - 1]] == ["forward", "backward"]
+
+    patched = passes(probe, "micro-batches")
+    assert "        optimizer.zero_grad()\n        # The batch" in patched and "            # How far off" in patched
+    assert "out = model(x[rows])" in patched and "out = torch.cat(out_parts)" in patched
+    assert "for block in self.blocks[:2]:" in passes(probe, "checkpoint-blocks", 1)
+
+
+def test_batch_norm_rules_out_parts_and_keeps_its_statistics_under_checkpointing(lab):
+    probe = probed(lab, extra="nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(0.1))")
+    assert "BatchNorm" in declined(probe, "micro-batches")
+    assert "buffers_kept" in passes(probe, "checkpoint-blocks", -1)
+
+
+def test_a_flat_sequence_is_cut_where_no_layer_overwrites_its_input(lab):
+    layers = "(nn.Conv1d(8, 8, 1), nn.BatchNorm1d(8), nn.ReLU(inplace=True))"
+    model = f"nn.Sequential(*(a for _ in range(8) for a in {layers}), nn.Flatten(), nn.Linear(3200, 3))"
+    assert "functools.partial(in_segments, model, 6)" in passes(probed(lab, model=model), "checkpoint-blocks")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "F.cross_entropy(out, y, weight=torch.tensor([1.0, 2, 3]))",
+        "F.cross_entropy(out, y).sqrt()",
+        "out[y >= 0].square().mean()",
+        "(out.square().sum(1) * (y < 5)).sum() / (y < 5).sum()",
+    ],
+)
+def test_a_loss_that_is_no_plain_mean_is_not_split(lab, loss):
+    assert "no plain mean" in declined(probed(lab, loss=loss), "micro-batches")
+
+
+def test_samples_that_meet_only_in_a_late_epoch_fail_the_gate_and_a_block_that_counts_is_not_run_twice(lab):
+    mixing = "self.calls = 1\n        x = x - x.mean(0) if epoch == 2 else x"
+    probe = probed(lab, in_block=mixing)
+    assert not probe.gate(probe.fix("micro-batches")).passed
+    assert "changes `self.calls`" in declined(probe, "checkpoint-blocks")
+
+
+LANGUAGE = """
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+tokens = torch.randint(1, 900, (12, 21))
+tokens[torch.arange(21) >= torch.randint(5, 21, (12, 1))] = 0
+tokens[:2] = 0
+embed, head = nn.Embedding(900, 8), nn.Linear(8, 900)
+criterion = nn.CrossEntropyLoss(ignore_index=0, label_smoothing={smoothing})
+optimizer = torch.optim.Adam([*embed.parameters(), *head.parameters()])
+for epoch in range(2):
+    for batch in tokens.split(4):
+        logits = head(embed(batch[:, :-1]))
+        loss = criterion(logits.view(-1, logits.size(-1)), batch[:, 1:].reshape(-1))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    print(f"{{loss:.4f}}"{also})
+"""
+
+
+def test_ignored_labels_are_counted_over_the_whole_batch(lab):
+    probe = lab.probe(LANGUAGE.format(smoothing=0, also=""), memory_bytes=LIMIT)
+    assert "(batch[rows][:, 1:] != 0).sum() / (batch[:, 1:] != 0).sum()" in passes(probe, "micro-batches")
+    assert "loss = loss_in_chunks(head, embed(batch[:, :-1]).flatten(0, -2)," in passes(probe, "loss-in-chunks", 1)
+
+
+def test_logits_that_are_read_elsewhere_stay_whole(lab):
+    probe = lab.probe(LANGUAGE.format(smoothing=0.1, also=", logits.max()"), memory_bytes=LIMIT)
+    assert "reads the logits too" in declined(probe, "loss-in-chunks")
+
+
+EVALUATION = """
+if epoch == 2:
+        {mode}
+        with torch.no_grad():
+            print(model(torch.randn(600, 8, 400)).argmax(1).sum())
+""".strip()
+
+
+def test_a_late_evaluation_is_split_unless_its_rows_depend_on_each_other(lab):
+    probe = probed(lab, extra="nn.BatchNorm1d(8)", later=EVALUATION.format(mode="model.eval()"))
+    assert probe.evidence.profile.memory_use[0].peaks[0].moment == "evaluation"
+    assert "torch.cat([model(part).argmax(1) for part in " in passes(probe, "evaluation-in-chunks")
+    probe = probed(lab, extra="nn.BatchNorm1d(8)", later=EVALUATION.format(mode="pass"))
+    assert "another result" in declined(probe, "evaluation-in-chunks")
+
+
+DATA = """
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+series = torch.randint(255, (30_000, 4), dtype=torch.uint8){widened}
+data = {made}
+model = nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+for epoch in range(2):
+    for step in range(4):
+        loss = model(data[torch.randint(len(data), (8,))]).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    print(f"{{loss:.4f}}")
+    {later}
+"""
+WINDOWS = {"widened": ".float()", "made": "torch.stack([series[i : i + 250] for i in range(len(series) - 250)])"}
+
+
+def test_windows_become_a_view_unless_something_writes_into_them(lab):
+    probe = lab.probe(DATA.format(**WINDOWS, later="pass"), memory_bytes=LIMIT)
+    assert "series.unfold(0, 250, 1).movedim(-1, 1)[:len(series) - 250]" in passes(probe, "lean-dataset")
+    probe = lab.probe(DATA.format(**WINDOWS, later="if epoch == 9: data[0] += 1"), memory_bytes=LIMIT)
+    assert "in place" in declined(probe, "lean-dataset")
+
+
+def test_bytes_are_converted_when_they_are_fetched(lab):
+    probe = lab.probe(
+        DATA.format(widened=".repeat(250, 1)", made="series.float() / 255", later="pass"), memory_bytes=LIMIT
+    )
+    assert "model(data[torch.randint(len(data), (8,))].float() / 255)" in passes(probe, "lean-dataset")
