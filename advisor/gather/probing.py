@@ -225,6 +225,7 @@ class Prober:
                     run.wait()
                     scouting = run.recordings(Scouting)[0]
                     if death := death_of(scouting):
+                        self._prepare_forks(scouting)
                         raise OutOfMemory(f"{death}\n\n{self.cleaned(scouting.error or '').strip()}")
                     if scouting.error and scouting.error.startswith("The script called exit"):
                         said = "\n".join(run.output("stderr").splitlines()[-12:])

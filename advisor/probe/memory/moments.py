@@ -78,6 +78,9 @@ class Moments:
             self.storages.new_kind = "data"
         elif event.kind == "forward":
             self._call(event.subject)
+            for tensor in tensors_in(event.arguments):
+                if not tensor.requires_grad and (storage := self.storages.of(tensor)) and storage.kind == "temporaries":
+                    storage.kind = "data"
         elif event.kind == "backward":
             self._backward_place, self.stretch.moment = self._place(), "forward"
             self._keep_for_backward(self.stretch.began)

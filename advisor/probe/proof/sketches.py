@@ -27,9 +27,11 @@ def _folded(flat: Any) -> tuple[float, list[float]]:
     torch = sys.modules["torch"]
     norm, sums = 0.0, [0.0] * BINS
     for start in range(0, len(flat), PART_SIZE):
-        part = torch.constant_pad_nd(
-            flat[start : start + PART_SIZE].double(), (0, -min(len(flat) - start, PART_SIZE) % BINS)
-        )
+        values = flat[start : start + PART_SIZE]
+        try:
+            part = torch.constant_pad_nd(values.double(), (0, -len(values) % BINS))
+        except torch.cuda.OutOfMemoryError:
+            part = torch.constant_pad_nd(values.cpu().double(), (0, -len(values) % BINS))
         norm = math.hypot(norm, float(part.dot(part)) ** 0.5)
         sums = [a + b for a, b in zip(sums, part.view(-1, BINS).sum(0).tolist(), strict=True)]
     return norm, sums

@@ -22,7 +22,7 @@ from advisor.trials.search.selection import Selection
 from advisor.trials.timing.pairs import SideFailed
 
 MOST_TRIES = 8
-TIMING_SECONDS = 30
+TIMING_SECONDS = 15
 FOR_SPEED = "Fitting into memory came first. Apply the patch and check again, and fixes for speed are tried."
 
 

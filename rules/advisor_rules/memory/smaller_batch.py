@@ -37,7 +37,8 @@ def smaller_batch(evidence: Evidence) -> Iterator[Problem]:
 
 def _reduce(evidence: Evidence, full: int, sizes: dict[int, Relief]) -> list[Fix]:
     loader = next(each for each in evidence.survey.loaders if each.in_step and each.stack and each.batch_size)
-    given = evidence.origins.keyword(loader.stack, "batch_size", 1)
+    keyword = ("per_device_train_batch_size", None) if loader.by_trainer else ("batch_size", 1)
+    given = evidence.origins.keyword(loader.stack, *keyword)
     origin = evidence.origins.origin(given, full) if given else None
     if not origin:
         raise Declined("the place that sets the batch size was not found")

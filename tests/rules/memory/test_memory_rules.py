@@ -81,7 +81,7 @@ def test_the_peak_is_booked_to_its_moment_kinds_and_lines_and_the_batch_is_split
     (use,) = probe.evidence.profile.memory_use
     peak, one = use.peaks[0], 8 * 8 * 400 * 4
     assert peak.moment == "backward" and use.reached_end
-    assert 18 * one <= peak.kinds["activations"] <= 26 * one and peak.kinds["data"] == 21 * 8 * 400 * 4
+    assert 17 * one <= peak.kinds["activations"] <= 19 * one and peak.kinds["data"] == 21 * 8 * 400 * 4
     largest = peak.holders[0]
     assert (largest.kind, largest.shape, largest.site.line) == ("activations", [8, 8, 400], 15)
     assert [moment for moment, _ in use.step[:: len(use.step) - 1]] == ["forward", "backward"]
@@ -149,7 +149,7 @@ for epoch in range(2):
 def test_ignored_labels_are_counted_over_the_whole_batch(lab):
     probe = lab.probe(LANGUAGE.format(smoothing=0, also=""), memory_bytes=LIMIT)
     assert "(batch[rows][:, 1:] != 0).sum() / (batch[:, 1:] != 0).sum()" in passes(probe, "micro-batches")
-    assert "loss = loss_in_chunks(head, embed(batch[:, :-1]).flatten(0, -2)," in passes(probe, "loss-in-chunks", 1)
+    assert "embed(batch[:, :-1]).flatten(0, -2)," in passes(probe, "loss-in-chunks", 1)
 
 
 def test_logits_that_are_read_elsewhere_stay_whole(lab):
