@@ -64,12 +64,16 @@ class OutOfTime(Exception):
     """The budget ended while a run was under way."""
 
 
+class GivenUp(Exception):
+    """The run has taken longer than whoever waits for it has allowed."""
+
+
 class Run:
     def __init__(self, folder: Path, ranks: int, timeout: float, deadline: float | None) -> None:
         """With no `ranks`, the script starts its own, and announces each."""
         self.folder, self.token, self.ranks = folder, secrets.token_hex(16), ranks
         self.progress: Callable[[str], None] = lambda _: None
-        self.failed = False
+        self.failed, self.given_up_at = False, math.inf
         self.guard = MemoryGuard(self._descendants)
         self._own_ranks = not ranks
         self._children: Counter[str] = Counter()
@@ -122,6 +126,8 @@ class Run:
             return "paused" if set(self._states.values()) == {"paused"} and not self.failed else "done"
         if self.deadline is not None and time.monotonic() > self.deadline:
             raise OutOfTime
+        if time.monotonic() > self.given_up_at:
+            raise GivenUp
         if excess := self.guard.excess():
             self.end()
             raise OutOfMemory(excess)

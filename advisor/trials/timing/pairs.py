@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 
 from advisor.launch.launcher import Launcher
-from advisor.launch.run import OutOfTime, Run, RunFailed
+from advisor.launch.run import GivenUp, OutOfTime, Run, RunFailed
 from advisor.model.job import Job
 from advisor.model.report import Measurement
 from advisor.model.scouting import Timing
@@ -166,13 +166,12 @@ class TimedPairs:
         """True if it has paused. `turns` has what each side took for this part of the run."""
         started, leeway, others = time.monotonic(), (self.before, self.after)[index].leeway, turns.get(1 - index)
         limit = math.inf if leeway is None or others is None else CLEARLY_SLOWER * others + leeway
-        run.begin_waiting()
+        run.given_up_at = started + limit
         try:
-            while not (state := run.poll()):
-                if time.monotonic() - started > limit:
-                    raise SideFailed(
-                        index, f"It was stopped after {limit:.1f} s of work that took {others:.1f} s without it."
-                    )
+            state = run.wait()
+        except GivenUp:
+            reason = f"It was stopped after {limit:.1f} s of work that took {others:.1f} s without it."
+            raise SideFailed(index, reason) from None
         except RunFailed as error:
             raise SideFailed(index, str(error).splitlines()[0], str(error)) from error
         turns[index] = time.monotonic() - started
