@@ -9,6 +9,8 @@ from advisor.model.weighing import Load, Weighing
 QUANTILE = 0.97
 MARGIN = 1.05
 """For what an allocator wastes, which a larger batch need not repeat."""
+MOST_SLACK = 0.06
+"""Of the tensors. A heap's slack stops growing once they are large enough to be mapped one by one."""
 MEGABYTE = 1e6
 
 Need = Callable[[float], float]
@@ -20,18 +22,29 @@ def forecast(weighings: Sequence[Weighing], limit_bytes: int | None) -> Forecast
     largest = runs[max(runs)] if runs else None
     if not (largest and largest.batch_sizes and largest.use):
         return None
-    held = max(peak.tensor_bytes for peak in largest.use.peaks)
-    beside = max(0, largest.peak_bytes - held)
+    beside, top = _beside_tensors(runs), max(runs)
     moments = {load.moment for load in largest.loads}
     needs = [_need(moment, runs, largest) for moment in moments]
     unchanging = max((peak.tensor_bytes for peak in largest.use.peaks if peak.moment not in moments), default=0)
 
     def needed(batch_size: int) -> int:
-        return round(MARGIN * (beside + max(unchanging, *(need(batch_size) for need in needs))))
+        tensors = max(unchanging, *(need(batch_size) for need in needs))
+        return round(MARGIN * (tensors + min(beside(batch_size), beside(top) + MOST_SLACK * tensors)))
 
     full = largest.batch_sizes[0]
     fitting = next((size for size in range(full, 0, -1) if limit_bytes and needed(size) <= limit_bytes), None)
     return Forecast(needed_bytes=needed(full), batch_size=full, measured_at=sorted(runs), fitting_batch_size=fitting)
+
+
+def _beside_tensors(runs: dict[int, Weighing]) -> Need:
+    """It changes with the batch too: kernels have buffers of their own, and some tensors are never written in full."""
+    rests = {
+        size: run.peak_bytes - max(peak.tensor_bytes for peak in run.use.peaks) for size, run in runs.items() if run.use
+    }
+    if len(rests) == 1:
+        return lambda _: max(rests.values())
+    predict = _upper_bound([[size / max(rests)] for size in rests], list(rests.values()))
+    return lambda batch_size: predict([batch_size / max(rests)])
 
 
 def _need(moment: str, runs: dict[int, Weighing], largest: Weighing) -> Need:
@@ -62,9 +75,6 @@ def _length(load: Load, axis: int) -> float:
 
 
 def _regression(loads: list[Load], axis: int, has_squares: bool) -> Callable[[float, float], float]:
-    """A high quantile follows the fullest steps, and passes over the first ones, which have no optimizer state yet."""
-    from sklearn.linear_model import QuantileRegressor
-
     largest, longest = max(prod(load.shape) for load in loads), max(_length(load, axis) for load in loads)
 
     def features(rows: float, length: float) -> list[float]:
@@ -72,8 +82,14 @@ def _regression(loads: list[Load], axis: int, has_squares: bool) -> Callable[[fl
         return [size, *[size * length / longest] * has_squares]  # attention grows with the square of the length
 
     seen = [features(prod(load.shape) / _length(load, axis), _length(load, axis)) for load in loads]
-    model = QuantileRegressor(quantile=QUANTILE, alpha=0).fit(seen, [load.tensor_bytes / MEGABYTE for load in loads])
+    predict = _upper_bound(seen, [load.tensor_bytes for load in loads])
+    return lambda rows, length: predict(features(rows, length))
+
+
+def _upper_bound(features: list[list[float]], sizes: list[int]) -> Callable[[list[float]], float]:
+    """A high quantile follows the fullest steps, and passes over the first ones, which have no optimizer state yet."""
+    from sklearn.linear_model import QuantileRegressor
+
+    model = QuantileRegressor(quantile=QUANTILE, alpha=0).fit(features, [size / MEGABYTE for size in sizes])
     slopes, start = [float(each) for each in model.coef_], float(model.intercept_)
-    return lambda rows, length: (
-        MEGABYTE * (start + sum(slope * value for slope, value in zip(slopes, features(rows, length), strict=True)))
-    )
+    return lambda values: MEGABYTE * (start + sum(slope * value for slope, value in zip(slopes, values, strict=True)))

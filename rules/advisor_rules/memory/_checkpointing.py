@@ -7,7 +7,7 @@ import libcst as cst
 from advisor.analysis import models, variables
 from advisor.engine import Declined, Evidence, Fix
 from advisor.model.weighing import Block
-from advisor.patching import Source, edits, method_name, receiver
+from advisor.patching import Source, Statement, edits, method_name, receiver
 from advisor_rules.memory._blocks import Blocks
 
 GROWING = ("append", "extend", "update", "add", "insert", "pop")
@@ -78,12 +78,14 @@ def fix_for(evidence: Evidence, index: int, blocks: Blocks, chosen: list[Block])
     made = _method(source, root, "__init__") if source else None
     if source and made and isinstance(made.body, cst.IndentedBlock) and not source.find(cst.Return, made):
         place = source.statement(made.body.body[-1])
-        change = edits.insert_after(source, place, _lines(source, made.params.params[0].name.value, blocks, chosen))
+        change = edits.insert_after(
+            source, place, _lines(source, place, made.params.params[0].name.value, blocks, chosen)
+        )
     else:
         home = models.home_of(evidence, evidence.overweight.weighing.models[index])
         source, place = home.source, home.first_use
         change = edits.insert_before(
-            source, place, models.set_up(evidence, home, _lines(source, home.name, blocks, chosen))
+            source, place, models.set_up(evidence, home, _lines(source, place, home.name, blocks, chosen))
         )
     has_buffers, has_segments = any(each.has_buffers for each in chosen), any(e.path in blocks.segments for e in chosen)
     contextlib, imports = edits.reference(source, "contextlib") if has_buffers else ("", [])
@@ -100,8 +102,9 @@ def fix_for(evidence: Evidence, index: int, blocks: Blocks, chosen: list[Block])
     return Fix(title, "rounding", [*imports, *edits.define_before(source, place, helpers), *change])
 
 
-def _lines(source: Source, model: str, blocks: Blocks, chosen: list[Block]) -> str:
-    partial, block = edits.reference(source, "functools.partial")[0], source.unused_name("block")
+def _lines(source: Source, place: Statement, model: str, blocks: Blocks, chosen: list[Block]) -> str:
+    partial = edits.reference(source, "functools.partial")[0]
+    block = source.unused_name("block") if source.mentions("block", source.scope(place)) else "block"
     lines, items = ["# Trades time for memory."], []
     for parent, members in groupby(chosen, key=lambda each: each.path.rpartition(".")[0]):
         whole = []

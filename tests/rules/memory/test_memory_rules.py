@@ -89,7 +89,7 @@ def test_the_peak_is_booked_to_its_moment_kinds_and_lines_and_the_batch_is_split
     patched = passes(probe, "micro-batches")
     assert "        optimizer.zero_grad()\n        # The batch" in patched and "            # How far off" in patched
     assert "out = model(x[rows])" in patched and "out = torch.cat(out_parts)" in patched
-    assert "for block in self.blocks[:2]:" in passes(probe, "checkpoint-blocks", 1)
+    assert "for block in self.blocks[:2]:" in passes(probe, "checkpoint-blocks", 1), "only as many as it takes"
 
 
 def test_batch_norm_rules_out_parts_and_keeps_its_statistics_under_checkpointing(lab):
