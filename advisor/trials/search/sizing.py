@@ -14,6 +14,8 @@ USUAL_CHECK_SECONDS, LONGEST_CHECK_SECONDS = 430, 540
 MARGIN = 1.5
 RACE_PAIRS = 2
 LEAST_GAIN = 0.02
+LARGEST_SHARE = 0.95
+LONG_JOB_SECONDS = 300
 WON_OF_A_BOUND = 0.3
 """A cost that is only a bound is seldom won back in full."""
 
@@ -36,7 +38,10 @@ def in_order(bench: Bench, attempts: Sequence[Attempt]) -> list[Attempt]:
     confirming = _confirming_seconds(bench)
 
     def rank(attempt: Attempt) -> tuple[bool, float]:
-        return not attempt.fix.steadies_timing, -likely_gain(attempt) / (trial_seconds(bench, attempt) + confirming)
+        replaced = [likely_gain(each) for each in attempts if each.rule in attempt.fix.replaces]
+        share = min(LARGEST_SHARE, likely_gain(attempt) + max(replaced, default=0))
+        speedup = 1 / (1 - share)  # to remove nine tenths is worth far more than twice removing half
+        return not attempt.fix.steadies_timing, (1 - speedup) / (trial_seconds(bench, attempt) + confirming)
 
     return sorted(attempts, key=rank)
 
@@ -59,7 +64,8 @@ def sized_budget(bench: Bench, worthwhile: Sequence[Attempt], spent: float) -> f
     """The attempts are in order, and `spent` is what the check has taken so far."""
     first = planned_seconds(bench, worthwhile[:1])
     seconds = SMALL_SCRIPT_SECONDS
-    if first > SMALL_SCRIPT_SECONDS / 2:
+    plan = bench.probed.plan
+    if first > SMALL_SCRIPT_SECONDS / 2 or (plan.job_steps or 0) * plan.step_seconds > LONG_JOB_SECONDS:
         most = max(USUAL_CHECK_SECONDS - spent, MARGIN * first)
         seconds = max(seconds, math.ceil(min(MARGIN * planned_seconds(bench, worthwhile), most)))
     return max(0, min(seconds, math.floor(LONGEST_CHECK_SECONDS - spent)))
