@@ -40,6 +40,8 @@ def _obstacle(launcher: Launcher, job: Job, scouting: Scouting) -> str | None:
         return "that takes the `overlay` isolation"
     if job.ranks > 1 or job.rank_function or job.as_torchrun:
         return "the job runs in several processes"
+    if job.batch_divisor > 1:
+        return "the job runs with smaller batches than its own"
     if job.preview or launcher.stdin:
         return "this is a preview" if job.preview else "the script is given piped input"
     return "there is too little memory" if COPIES_IN_MEMORY * scouting.peak_bytes > host.available_memory() else None

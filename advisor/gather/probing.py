@@ -157,16 +157,16 @@ class Prober:
     def weigh(self, plan: Plan) -> Weighing | None:
         """Briefly, unless the job is held to a limit."""
         is_brief = not (self.limit_bytes or self.shortage)
-        if is_brief and not self.always_weighs:
+        if is_brief and (self.job.preview or not self.always_weighs):
             return None
         self.progress("Looking at who holds the memory")
-        if self.job.preview and not is_brief:
+        if self.job.preview:
             raise AdvisorError(
                 "The script asks for a GPU, and only a machine with one can show what fits into its memory."
             )
         try:
             weighing = weigh(self.launcher, replace(self.job, forks_late=is_brief), plan, is_brief=is_brief)
-            failure = weighing.error or next(iter(weighing.faults), None)
+            failure = weighing.error or next(iter(weighing.faults * is_brief), None)
             if not failure and weighing.uses:
                 return weighing
             may_be_short = bool(death_of(weighing))

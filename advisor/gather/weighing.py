@@ -35,6 +35,8 @@ def weigh(
     launcher: Launcher, job: Job, plan: Plan | None, *, is_brief: bool = False, is_bare: bool = False
 ) -> Weighing:
     """A brief run may stop before the script's end. A bare one follows no tensor, so its peak is the script's own."""
+    # Ranks have to end at the same step, and their clocks differ.
+    by_the_clock, by_the_count = (BRIEF_SECONDS, 0) if is_brief else (LONGEST_SECONDS, math.inf)
     orders = WeighOrders(
         role="leader",
         tape="",
@@ -53,8 +55,8 @@ def weigh(
         step=plan.step if plan else None,
         carrying=carrying_loops(plan) if plan else [],
         follows_tensors=not is_bare,
-        seeks_largest_batch=not is_brief,
-        working_seconds=BRIEF_SECONDS if is_brief else LONGEST_SECONDS,
+        is_thorough=not is_brief,
+        working_seconds=by_the_clock if job.ranks == 1 else by_the_count,
     )
     with launcher.start(job, orders) as run:
         run.wait()

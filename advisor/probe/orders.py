@@ -140,7 +140,8 @@ class WeighOrders(GateOrders):
 
     mode = "weigh"
     follows_tensors: bool
-    seeks_largest_batch: bool
+    is_thorough: bool
+    """Whether it seeks the largest batch, and gathers what the fixes for memory need to know."""
     working_seconds: float
     """After these, counted from the first work, it ends with its second update or any later one."""
 

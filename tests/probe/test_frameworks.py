@@ -18,9 +18,10 @@ for package in ("lightning", "pytorch_lightning", "transformers", "accelerate"):
     pytest.importorskip(package)
 
 
-@pytest.fixture(scope="module", params=["overlay", "landlock"])
-def launcher(request):
-    with Launcher(request.param, timeout=120) as shared:
+@pytest.fixture(scope="module")
+def launcher():
+    """The tier that asks most of a framework. Other files run the same frameworks under the default one."""
+    with Launcher("landlock", timeout=120) as shared:
         shared.preload([*PRELOADABLE[:3], "lightning", "pytorch_lightning", "transformers.trainer", "accelerate"])
         yield shared
 

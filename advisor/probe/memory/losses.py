@@ -78,7 +78,7 @@ def _has_a_plain_factor(node: Any) -> bool:
     """A divisor that is a tensor, such as a mask's sum, differs from part to part."""
     if len(_parents(node)) > 1 or not (node.next_functions[0][0] or _kind(node) == "Mul"):
         return False
-    return _kind(node) == "Mul" or node._saved_other.dtype.itemsize == 8
+    return _kind(node) == "Mul" or getattr(node._saved_other, "itemsize", 8) == 8  # as a Python number has
 
 
 def _is_a_mean(node: Any) -> bool:

@@ -26,7 +26,8 @@ class Open:
 
 
 class ModuleCalls:
-    def __init__(self, work: Work, sites: Sites, moments: Moments) -> None:
+    def __init__(self, work: Work, sites: Sites, moments: Moments, tests_rows: bool) -> None:
+        self.tests_rows = tests_rows
         self.torch, self.work, self.sites, self.moments, self.storages = (
             work.torch,
             work,
@@ -108,7 +109,7 @@ class ModuleCalls:
         known = self.calls.get(key)
         if not known or working > known.working_bytes:
             shapes = [self._shape(each) for each in given]
-            is_tested = not builds_a_graph and not self._open and working > WORTH_SPLITTING_BYTES
+            is_tested = self.tests_rows and not (builds_a_graph or self._open) and working > WORTH_SPLITTING_BYTES
             self.calls[key] = WeighedCall(
                 site=site,
                 type=type(module).__name__,

@@ -41,7 +41,7 @@ class WeighMode(Observer):
         wishes = Wishes(os.path.join(session.spec.folder, "wishes"))
         self.route = FastForward(session, orders, tape, wishes, census_of_this_process(), self.coverage)
         self.largest = LargestBatch(self.work, session.beat)
-        if orders.seeks_largest_batch:
+        if orders.is_thorough:
             when_imported("torch", self.largest.install)
         self.moments: Moments | None = None
         self.calls: ModuleCalls | None = None
@@ -68,7 +68,7 @@ class WeighMode(Observer):
             with contextlib.suppress(RuntimeError):  # within a compiled call
                 compiler.set_stance("force_eager")
         self.moments = Moments(self.work.torch, self.session.sites)
-        self.calls = ModuleCalls(self.work, self.session.sites, self.moments)
+        self.calls = ModuleCalls(self.work, self.session.sites, self.moments, self.orders.is_thorough)
         self.moments.before(event)
         self.calls.enter(event.subject, event.arguments)  # its hooks come too late for this call
 
@@ -77,6 +77,8 @@ class WeighMode(Observer):
             self.moments.before(event)
         elif self.orders.follows_tensors and event.kind != "data":
             self._start(event)
+        if not self.orders.is_thorough:
+            return
         if self.moments and event.kind == "forward" and self.work.torch.is_grad_enabled():
             self.state_at_forward = self.state_at_forward if self.forward_stacks else random_state()
             self.forward_stacks = [*self.forward_stacks[:20], self.session.sites.stack()]
@@ -127,7 +129,7 @@ class WeighMode(Observer):
     def proceed(self, current: Pass) -> bool:
         if self.moments:
             self.moments.end_iteration()
-        if self.orders.seeks_largest_batch and current.key == self.orders.step and current.sources:
+        if self.orders.is_thorough and current.key == self.orders.step and current.sources:
             self.largest.look_into(current)
         return self.route.proceed(current)
 

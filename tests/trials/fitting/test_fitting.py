@@ -99,6 +99,8 @@ def test_a_script_that_overflows_the_card_trains_to_its_end_once_patched(stand_i
     assert "OutOfMemoryError" in fit["died_of"] and report["recommended"]["rules"] == [rule], said
     assert fit["after_bytes"] < fit["limit_bytes"] < fit["forecast"]["needed_bytes"]
     assert f"compared at batches of {fit['compared_at_batch_size']}" in said
+    page = (tmp_path / "out/report.html").read_text()
+    assert "Who holds the memory on cuda:0" in page and '<path class="backward"' in page
     assert run_plainly(project, env=card).stdout.endswith("done\n")
 
 

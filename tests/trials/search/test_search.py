@@ -80,6 +80,7 @@ class GivenBench:
         self.probed = SimpleNamespace(
             job=Job("train.py", (), None, None),
             survey=SimpleNamespace(error=self.crash),
+            limit_bytes=None,
             plan=SimpleNamespace(job_epochs=EPOCHS, job_steps=None, step_seconds=0.01),
             project=SimpleNamespace(diff=lambda _: ""),
         )
@@ -266,6 +267,17 @@ def test_a_fate_is_not_carried_over_to_another_change():
 def test_a_search_sizes_its_budget_by_what_a_proof_takes(seconds, spent, least, most):
     search = search_of(candidate("a", 3), candidate("b", 2), budget=None, bench=GivenBench(seconds), spent=spent)
     assert least <= search.budget.seconds <= most
+
+
+def test_a_fix_comes_before_one_that_it_makes_needless_and_a_long_job_gets_time_for_all():
+    bench = GivenBench()
+    searched(candidate("cache", 2.2), candidate("features", 2, replaces=("cache",)), bench=bench)
+    assert bench.gated == ["features 2"]
+
+    bench = GivenBench(4)
+    bench.probed.plan.job_steps = 10**6
+    many = [candidate(f"fix{number}", 2) for number in range(12)]
+    assert search_of(*many, budget=None, bench=bench).budget.seconds > 120
 
 
 def test_a_cheap_proof_and_a_measured_cost_come_before_a_dear_proof_and_a_bound():
