@@ -1,10 +1,13 @@
 """What some lines cost, in steps or between them, and whether that is worth a finding."""
 
+import math
 from collections.abc import Iterable
 
 from advisor.analysis.evidence import Evidence
+from advisor.features.shortening import OTHER_ITERATIONS
 
 SMALLEST_SHARE = 0.02
+SHORTENED = ("step", "beside", "inner")
 
 Lines = Iterable[tuple[str, int]]
 
@@ -29,7 +32,11 @@ def epoch_share_between_steps(evidence: Evidence, lines: Lines) -> float:
     if not (total and plan.epoch_seconds and plan.steps_per_epoch):
         return 0.0
     between = max(0.0, 1 - plan.steps_per_epoch * plan.step_seconds / plan.epoch_seconds)
-    return between * min(1.0, sum(line.seconds for line in timed if (line.file, line.line) in wanted) / total)
+    seconds = sum(line.seconds for line in timed if (line.file, line.line) in wanted)
+    # That part may be noise, or work that the survey did not reach. So no line gets more than it can have taken.
+    longest = max((loop.length or math.inf for loop in plan.loops.values() if loop.role in SHORTENED), default=1)
+    at_most = seconds and seconds * max(1, longest / OTHER_ITERATIONS) / plan.epoch_seconds
+    return min(at_most, between * min(1.0, seconds / total))
 
 
 def matters(evidence: Evidence, share: float, smallest: float = SMALLEST_SHARE) -> bool:

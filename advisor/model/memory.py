@@ -50,7 +50,7 @@ class MemoryUse(Record):
     peaks: list[Peak]
     """One for each moment that was seen, the highest first."""
     step: list[tuple[Moment, int]] = []
-    """The bytes in tensors over the fullest step, call by call."""
+    """The bytes in tensors over the fullest step, at equal intervals."""
     reached_end: bool = False
     """Whether the run went to the end of the script. If not, a later part may need more."""
 

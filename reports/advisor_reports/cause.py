@@ -18,7 +18,10 @@ def statements(report: Report) -> list[tuple[str, str]]:
     if cases := wording.cases(report):
         first = next((case for case in cases if case.fate.tone == "good"), cases[0])  # what the patch mends
         place = f" at `{formats.short_place(first.place)}`" if first.place else ""
-        said = [("Start with", f"{first.finding.title.removesuffix('.')}{place}: {first.cost}.")]
+        is_in_title = first.cost.removesuffix(" of memory") in first.finding.title
+        said = [
+            ("Start with", f"{first.finding.title.removesuffix('.')}{place}{f': {first.cost}' * (not is_in_title)}.")
+        ]
         if report.recommended:
             return [("Main cause", said[0][1])]
         return said + [("What to do", first.finding.advice or "")] * bool(first.finding.advice and not first.trials)

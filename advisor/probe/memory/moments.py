@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 from ...model.memory import HOST, Kind, MemoryUse, Moment, Peak
@@ -33,6 +34,7 @@ class Stretch:
     moment: Moment = "between steps"
     highs: dict[str, High] = field(default_factory=dict)
     curves: dict[str, list[int]] = field(default_factory=dict)
+    times: dict[str, list[float]] = field(default_factory=dict)
     given: tuple[list[int], bool] | None = None
 
 
@@ -50,17 +52,25 @@ class Moments:
         self._fullest: dict[str, list[tuple[Moment, int]]] = {}
         self._marks: dict[str, int] = {}
         self._backward_place: tuple[str, int] | None = None
+        self._node_places: dict[int, tuple[str, int]] = {}
         take_stock(torch, self.storages, sites)
         self.end_stretch()
         self.storages.start()
 
     def _place(self) -> tuple[str, int] | None:
+        """In a backward pass, the line whose work is differentiated."""
+        node = self.torch._C._current_autograd_node()
+        if node is not None and (place := self._node_places.get(node._sequence_nr())):
+            return place
         frame = next(self.sites.frames(), None)  # a card's backward pass runs in a thread of torch's
         return (self.sites.user_file(frame.f_code.co_filename) or "", frame.f_lineno) if frame else self._backward_place
 
     def _note_growth(self, storage: Storage) -> None:
         held = self.storages.bytes[storage.device]
         self.stretch.curves.setdefault(storage.device, []).append(held)
+        self.stretch.times.setdefault(storage.device, []).append(perf_counter())
+        if self.stretch.moment == "forward" and storage.site:  # the node of this operator is the latest
+            self._node_places[self.torch.autograd._get_sequence_nr() - 1] = storage.site
         high = self.stretch.highs.setdefault(storage.device, High())
         if held > high.tensor_bytes:
             high.tensor_bytes, high.tick = held, self.storages.tick
@@ -153,13 +163,11 @@ class Moments:
             self._step.append(ended)
 
     def _end_step(self) -> None:
-        step, self._step = self._step, []
+        step, self._step, self._node_places = self._step, [], {}
         for device in {device for each in step for device in each.curves}:
             curve = [(each.moment, held) for each in step for held in each.curves.get(device, ())]
             if max(held for _, held in curve) > max((held for _, held in self._fullest.get(device, ())), default=0):
-                width = -(-len(curve) // MOST_POINTS)
-                parts = (curve[start : start + width] for start in range(0, len(curve), width))
-                self._fullest[device] = [max(part, key=lambda point: point[1]) for part in parts]
+                self._fullest[device] = _evenly(curve, [time for each in step for time in each.times.get(device, ())])
 
     def close(self) -> None:
         if self.stretch.moment == "forward":  # it may have died there
@@ -196,3 +204,16 @@ class Moments:
             Load(moment=moment, shape=shape, are_tokens=are_tokens, tensor_bytes=held.get(device, 0))
             for moment, (shape, are_tokens), held in self.loads
         ]
+
+
+def _evenly(points: list[tuple[Moment, int]], times: list[float]) -> list[tuple[Moment, int]]:
+    """The highest point of each equal span of time. A span without any has the level before it."""
+    width = (times[-1] - times[0]) / (MOST_POINTS - 1) or 1
+    spans: list[list[tuple[Moment, int]]] = [[] for _ in range(MOST_POINTS)]
+    for point, time in zip(points, times, strict=True):
+        spans[round((time - times[0]) / width)].append(point)
+    even, level = [], points[0]
+    for span in spans:
+        even.append(max(span, key=lambda point: point[1], default=level))
+        level = span[-1] if span else level
+    return even

@@ -37,11 +37,15 @@ def in_order(bench: Bench, attempts: Sequence[Attempt]) -> list[Attempt]:
     """By gain for each second of proof, the confirmation included. A fix that steadies the timing comes first."""
     confirming = _confirming_seconds(bench)
 
-    def rank(attempt: Attempt) -> tuple[bool, float]:
-        replaced = [likely_gain(each) for each in attempts if each.rule in attempt.fix.replaces]
-        share = min(LARGEST_SHARE, likely_gain(attempt) + max(replaced, default=0))
-        speedup = 1 / (1 - share)  # to remove nine tenths is worth far more than twice removing half
-        return not attempt.fix.steadies_timing, (1 - speedup) / (trial_seconds(bench, attempt) + confirming)
+    def worth(attempt: Attempt) -> float:
+        speedup = 1 / (1 - min(LARGEST_SHARE, likely_gain(attempt)))  # nine tenths is far more than twice a half
+        return (speedup - 1) / (trial_seconds(bench, attempt) + confirming)
+
+    def rank(attempt: Attempt) -> tuple[bool, float, float]:
+        """A lesser fix that was kept would shut out the one that makes it needless."""
+        gain = likely_gain(attempt)
+        lesser = [each for each in attempts if each.rule in attempt.fix.replaces and likely_gain(each) < gain]
+        return not attempt.fix.steadies_timing, -max(map(worth, [attempt, *lesser])), -gain
 
     return sorted(attempts, key=rank)
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from advisor.engine.discovery import choose
 from advisor.engine.outcomes import diagnose
 
@@ -16,3 +18,21 @@ SCRIPT = """
 def test_a_hot_line_is_shown_unless_another_rule_explains_it(lab):
     findings = diagnose(choose(["hot-line", "forced-cleanup"], []), lab.probe(SCRIPT).evidence).findings
     assert sorted((each.rule, each.line) for each in findings) == [("forced-cleanup", 7), ("hot-line", 6)]
+
+
+EPOCHS = """
+    import time, torch
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for epoch in range(3):
+        for step in range(3):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        print(epoch)
+"""
+
+
+def test_time_between_steps_that_no_line_took_is_booked_to_none(lab):
+    evidence = lab.probe(EPOCHS).evidence
+    noisy = replace(evidence.live, plan=evidence.plan.model_copy(update={"epoch_seconds": 5}))
+    assert not diagnose(choose(["hot-line"], []), replace(evidence, probed=noisy)).findings

@@ -271,8 +271,8 @@ def test_a_search_sizes_its_budget_by_what_a_proof_takes(seconds, spent, least, 
 
 def test_a_fix_comes_before_one_that_it_makes_needless_and_a_long_job_gets_time_for_all():
     bench = GivenBench()
-    searched(candidate("cache", 2.2), candidate("features", 2, replaces=("cache",)), bench=bench)
-    assert bench.gated == ["features 2"]
+    searched(candidate("cache", 2), candidate("features", 3, replaces=("cache",), compile_seconds=5), bench=bench)
+    assert bench.gated == ["features 3"]
 
     bench = GivenBench(4)
     bench.probed.plan.job_steps = 10**6
