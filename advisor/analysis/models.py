@@ -45,7 +45,7 @@ def home_of(evidence: Evidence, model: Model | WeighedModel) -> Home:
     raise Declined(f"no variable of the script's names the {model.type.rpartition('.')[2]} model")
 
 
-def things_of(evidence: Evidence, model: Model, path: str = "") -> Things:
+def things_of(evidence: Evidence, model: Model | WeighedModel, path: str = "") -> Things:
     """The model, or a part of it such as `.encoder.0`, under each name that it was seen to have."""
     places = ((evidence.source(each.site), each) for each in model.names)
     found = (evidence.program.named(Place(s, s.statement_at(each.site.line)), each.name + path) for s, each in places)

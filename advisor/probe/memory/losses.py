@@ -24,21 +24,21 @@ def tensors_by_name(torch: Any, frame: FrameType) -> dict[str, Any]:
     return found
 
 
-def means_by_name(torch: Any, frame: FrameType) -> list[str]:
+def means_by_name(torch: Any, frame: FrameType, rows: int) -> list[str]:
     numbers = {name: each for name, each in frame.f_locals.items() if isinstance(each, torch.Tensor) and not each.dim()}
     found = []
     for name, each in numbers.items():
         with contextlib.suppress(RuntimeError):  # the graph of an earlier step has been freed
-            found += [name] * (read(each, {}) == (True, None))
+            found += [name] * (read(each, {}, rows) == (True, None))
     return found
 
 
-def read(loss: Any, variables: dict[str, Any]) -> tuple[bool, Ignoring | None]:
+def read(loss: Any, variables: dict[str, Any], rows: int) -> tuple[bool, Ignoring | None]:
     """Whether it is made of means, and the labels that they leave out."""
     terms = list(_terms(loss.grad_fn))
     if not terms or not all(map(_is_a_mean, terms)):
         return False, None
-    ignoring = [each for each in terms if _ignores(each)]
+    ignoring = [each for each in terms if _ignores(each, rows)]
     if not ignoring:
         return True, None
     value, labels = _ignored_value(ignoring[0]), ignoring[0]._saved_target
@@ -95,8 +95,9 @@ def _ignored_value(node: Any) -> int:
     return int((node._saved_ignore_index + 2**63) % 2**64 - 2**63)  # torch hands it over unsigned
 
 
-def _ignores(node: Any) -> bool:
-    """A later batch may have such labels, if the script names a value for them or has a row of labels."""
+def _ignores(node: Any, rows: int) -> bool:
+    """A later batch may have such labels, if the script names a value for them or has many for each sample."""
     if not _kind(node).startswith("NllLoss"):
         return False
-    return _ignored_value(node) != USUALLY_IGNORED or bool((node._saved_target == USUALLY_IGNORED).any())
+    labels = node._saved_target
+    return _ignored_value(node) != USUALLY_IGNORED or labels.numel() > rows or bool((labels == USUALLY_IGNORED).any())

@@ -93,14 +93,14 @@ class WeighMode(Observer):
         site, variables = self.session.sites.of(frame), losses.tensors_by_name(self.work.torch, frame)
         moments.storages.is_paused = True
         try:
-            is_a_mean, ignoring = losses.read(event.subject[0], variables)
+            is_a_mean, ignoring = losses.read(event.subject[0], variables, given[0][0])
         finally:
             moments.storages.is_paused = False
         seen = WeighedLoss(
             site=site,
             forward_stacks=stacks,
             variables={name: len(tensor) for name, tensor in variables.items()},
-            means=losses.means_by_name(self.work.torch, frame),
+            means=losses.means_by_name(self.work.torch, frame, given[0][0]),
             rows=given[0][0],
             is_a_mean=is_a_mean,
             ignoring=ignoring,

@@ -145,18 +145,16 @@ class Accumulation:
             weight = f"len({of_part(next(iter(self.split.values())))}) / {count}"
         lists = {name: source.unused_name(f"{name}_parts") for name in later}
         joined, imports = self._joined(lists)
-        mean_lists = [name for name in later if name not in self.loss.variables]
-        kept = [f"{lists[n]}.append({f'{share} * ' * (n in mean_lists)}{n}.detach())" for n in later]
-        learning = [self._text(self.block[-1], {self.root: self._weighted(share)})]
-        learning += [line for name, line in zip(later, kept, strict=True) if name in mean_lists]
+        # A part without any label has a mean that is no number, and no gradient.
+        mean = f"({share} * {{}}.detach()).masked_fill({share} == 0, 0)" if ignoring else f"{share} * {{}}.detach()"
+        kept = [f"{lists[n]}.append({('{}.detach()' if n in self.loss.variables else mean).format(n)})" for n in later]
         body = [
             f"{rows} = slice({start}, {start} + {size})",
             *(f"{part} = {{key: value[{rows}] for key, value in {name}.items()}}" for name, part in mappings.items()),
             f"{share} = {weight}",
             *(self._text(each, parts) for each in self.inside),
-            *(line for name, line in zip(later, kept, strict=True) if name not in mean_lists),
-            # A part without any label has a mean that is no number.
-            *([f"if {share} > 0:", indent("\n".join(learning), "    ")] if ignoring else learning),
+            self._text(self.block[-1], {self.root: self._weighted(share)}),
+            *kept,
         ]
         lines = [
             *(self._text(each, {}) for each in self.before),

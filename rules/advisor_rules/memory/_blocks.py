@@ -26,6 +26,11 @@ class Blocks:
     def has_batch_norm(self) -> bool:
         return any("BatchNorm" in each.type for each in self.modules)
 
+    @property
+    def inside_chosen(self) -> list[Block]:
+        prefixes = tuple(f"{each.path}." if each.path else "" for each in self.chosen)
+        return [each for each in self.modules if f"{each.path}.".startswith(prefixes)]
+
     def _kept(self, module: Block) -> int:
         """A container is not called itself."""
         return module.kept_bytes or sum(map(self._kept, self.children[module.path]))

@@ -4,13 +4,12 @@ from itertools import groupby
 
 import libcst as cst
 
-from advisor.analysis import models, variables
+from advisor.analysis import models
 from advisor.engine import Declined, Evidence, Fix
 from advisor.model.weighing import Block
-from advisor.patching import Source, Statement, edits, method_name, receiver
+from advisor.patching import Source, Statement, edits
 from advisor_rules.memory._blocks import Blocks
-
-GROWING = ("append", "extend", "update", "add", "insert", "pop")
+from advisor_rules.memory._side_effects import method_of
 
 PLAIN = '''def {checkpointed}(block, *args, **kwargs):
     """Keep only the block's input, and run the block again in the backward pass."""
@@ -46,36 +45,11 @@ def {in_segments}(layers, length, x):
     return x"""
 
 
-def refuse_side_effects(evidence: Evidence, blocks: Blocks) -> None:
-    prefixes = tuple(f"{each.path}." if each.path else "" for each in blocks.chosen)
-    for module in (each for each in blocks.modules if each.file and f"{each.path}.".startswith(prefixes)):
-        source = evidence.project.source(module.file or "")
-        forward = _method(source, module, "forward")
-        if forward and (lasting := _changed_for_good(source, forward)):
-            raise Declined(f"`{module.type}.forward` changes `{min(lasting)}`, and would do so twice")
-
-
-def _changed_for_good(source: Source, function: cst.FunctionDef) -> set[str]:
-    grown = {source.code(receiver(call)) for call in source.find(cst.Call, function) if method_name(call) in GROWING}
-    changed = grown | variables.changed_in(source, [function])
-    own = {each.value for each in source.find(cst.Name, function) if source.is_written(each)}
-    own -= {each.name.value for statement in source.find(cst.Global, function) for each in statement.names}
-    own |= {each.name.value for each in function.params.params[1:]} - grown
-    roots = {name: name.partition(".")[0] for name in changed if "(" not in name}
-    return {name for name, root in roots.items() if root.isidentifier() and root not in (*own, *source.imports)}
-
-
-def _method(source: Source, module: Block, name: str) -> cst.FunctionDef | None:
-    classes = [each for each in source.find(cst.ClassDef) if each.name.value == module.type]
-    methods = [each for each in classes[0].body.body if isinstance(each, cst.FunctionDef)] if len(classes) == 1 else []
-    return next((each for each in methods if each.name.value == name), None)
-
-
 def fix_for(evidence: Evidence, index: int, blocks: Blocks, chosen: list[Block]) -> Fix:
     """The lines go at the end of the model's `__init__`, or else before its first use."""
     root = blocks.modules[0]
     source = evidence.project.source(root.file) if root.file else None
-    made = _method(source, root, "__init__") if source else None
+    made = method_of(source, root, "__init__") if source else None
     if source and made and isinstance(made.body, cst.IndentedBlock) and not source.find(cst.Return, made):
         place = source.statement(made.body.body[-1])
         change = edits.insert_after(
@@ -84,6 +58,7 @@ def fix_for(evidence: Evidence, index: int, blocks: Blocks, chosen: list[Block])
     else:
         home = models.home_of(evidence, evidence.overweight.weighing.models[index])
         source, place = home.source, home.first_use
+        _refuse_if_pickled(evidence, index)
         change = edits.insert_before(
             source, place, models.set_up(evidence, home, _lines(source, place, home.name, blocks, chosen))
         )
@@ -100,6 +75,15 @@ def fix_for(evidence: Evidence, index: int, blocks: Blocks, chosen: list[Block])
         else "Checkpoint the layers"
     )
     return Fix(title, "rounding", [*imports, *edits.define_before(source, place, helpers), *change])
+
+
+def _refuse_if_pickled(evidence: Evidence, index: int) -> None:
+    """Such a file would load only beside the script that has the new functions."""
+    model = models.things_of(evidence, evidence.overweight.weighing.models[index])
+    for source in evidence.project.sources():
+        for call in source.calls_to("torch.save", "pickle.dump"):
+            if call.args and not model.isdisjoint(evidence.program.things(call.args[0].value)):
+                raise Declined(f"{source.site(call)} saves the whole model, with its code")
 
 
 def _lines(source: Source, place: Statement, model: str, blocks: Blocks, chosen: list[Block]) -> str:

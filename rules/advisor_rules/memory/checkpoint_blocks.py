@@ -9,6 +9,7 @@ from advisor.model.weighing import Block
 from advisor.patching import Rewrite, edits
 from advisor_rules.memory import _checkpointing
 from advisor_rules.memory._blocks import Blocks
+from advisor_rules.memory._side_effects import refuse_side_effects
 
 SECOND_PASS = 0.33
 """What running all layers again adds to a step."""
@@ -31,7 +32,8 @@ def checkpoint_blocks(evidence: Evidence) -> Iterator[Problem]:
     **Assumes** that no line, run or not, hooks a layer's forward pass, or copies the model with `DataParallel` or
     TorchScript.
 
-    **Refused** where a block's `forward` writes to the block, since it would do so twice.
+    **Refused** where a block's `forward` writes to the block, since it would do so twice, and where a library's
+    model is saved whole.
     """
     overweight = evidence.overweight
     working = overweight.working_bytes(TRAINING)
@@ -59,7 +61,7 @@ def _checkpoint(evidence: Evidence, index: int, blocks: Blocks, working: int) ->
         change = _own_switch(evidence, index)
         title = "Switch the model's gradient checkpointing on"
         return [Fix(title, "rounding", change.edits, change.options, relief=relief(blocks.chosen))]
-    _checkpointing.refuse_side_effects(evidence, blocks)
+    refuse_side_effects(evidence, blocks.inside_chosen)
     stride = -(-len(blocks.chosen) // MOST_ALTERNATIVES)
     counts = sorted({*range(stride, len(blocks.chosen), stride), len(blocks.chosen)})
     assumes: list[Assumption] = [

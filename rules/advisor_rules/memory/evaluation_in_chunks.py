@@ -8,6 +8,7 @@ from advisor.analysis.memory import NOTABLE_SHARE, Relief, in_words, part_sizes
 from advisor.engine import Cost, Declined, Evidence, Fix, Problem, rule
 from advisor.model.weighing import WeighedCall
 from advisor.patching import Source, argument, edits, method_name
+from advisor_rules.memory._side_effects import refuse_side_effects
 
 MOST_PARTS = 1024
 FEWEST_PARTS = 8
@@ -51,6 +52,7 @@ def _in_parts(evidence: Evidence, seen: WeighedCall) -> list[Fix]:
         raise Declined("the call does not return one tensor")
     if not seen.rows_are_independent:
         raise Declined("a few rows by themselves give another result than they do in the whole")
+    refuse_side_effects(evidence, evidence.overweight.weighing.blocks)
     source, rows = evidence.source(seen.site), seen.output_shape[0]
     call = source.call_at(seen.site)
     given = [arg.value for arg in call.args if not arg.keyword]

@@ -10,6 +10,7 @@ from advisor.analysis.recorded_calls import RecordedCalls
 from advisor.engine import Declined, Evidence, Fix, Problem, rule
 from advisor.model.weighing import WeighedCall
 from advisor.patching import Source, Statement, argument, edits, method_name, receiver
+from advisor_rules.memory._side_effects import refuse_side_effects
 
 CROSS_ENTROPY = "torch.nn.functional.cross_entropy"
 RESHAPING = ("view", "reshape", "flatten", "contiguous", "float", "transpose", "permute")
@@ -91,6 +92,7 @@ def _in_chunks(evidence: Evidence, source: Source, loss: cst.Call, share: float)
     step = next(iter(evidence.overweight.weighing.losses), None)
     if not is_linear and step and step.uses_batch_statistics:
         raise Declined("BatchNorm would see other statistics in a part of the batch")
+    refuse_side_effects(evidence, [] if is_linear else evidence.overweight.weighing.blocks)
     rows = prod(seen.output_shape[:-1]) if is_linear else seen.output_shape[0]
     inputs = edits.operand(source, head.args[0].value) + ".flatten(0, -2)" * is_linear
     name, (cross_entropy, imports) = source.unused_name("loss_in_chunks"), edits.reference(source, CROSS_ENTROPY)

@@ -2,16 +2,23 @@ from collections.abc import Iterator
 from functools import partial
 from math import log2
 
-from advisor.analysis import NeverUses
+import libcst as cst
+
+from advisor.analysis import Assumption, NeverUses, variables
 from advisor.analysis.memory import TRAINING, Relief, in_words, part_sizes
-from advisor.engine import Declined, Evidence, Fix, Problem, rule
+from advisor.engine import Declined, Evidence, Fix, Problem, Site, rule
 from advisor.model.weighing import WeighedLoss
 from advisor_rules.memory._accumulation import Accumulation
+from advisor_rules.memory._side_effects import refuse_side_effects
 
 PRICE_OF_HALVING = 0.01
 MIXING = (
     *(f"torch.nn.{name}" for name in ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm")),
     "torch.nn.functional.batch_norm",
+)
+HOOKS = (
+    *(".register_hook", ".register_post_accumulate_grad_hook"),
+    *(".register_forward_hook", ".register_backward_hook", ".register_full_backward_hook"),
 )
 
 
@@ -29,8 +36,8 @@ def micro_batches(evidence: Evidence) -> Iterator[Problem]:
     **Assumes** that the loss is a sum of means, which the probe reads from its graph, and that no layer mixes the
     samples of a batch, which the gate tests.
 
-    **Refused** with BatchNorm, with class weights or a mean over a selection, with several ranks, and where a
-    framework runs the backward pass.
+    **Refused** with BatchNorm, with class weights or a mean over a selection, with hooks or a `forward` that
+    writes to its module, with several ranks, and where a framework runs the backward pass.
     """
     overweight = evidence.overweight
     working = overweight.working_bytes(TRAINING)
@@ -55,6 +62,13 @@ def _accumulate(evidence: Evidence, loss: WeighedLoss) -> list[Fix]:
         raise Declined("the loss leaves out some labels, and they cannot be counted where the backward pass starts")
     if evidence.settings.world_size > 1:
         raise Declined("each part would exchange its gradients with the other ranks")
+    if not loss.ignoring and (place := _mention_of_ignored_labels(evidence)):
+        raise Declined(f"{place} may mark labels as ignored, which no batch that was run had")
+    refuse_side_effects(evidence, evidence.overweight.weighing.blocks)
+    assumes: list[Assumption] = [
+        NeverUses(MIXING, "may be switched to train mode, and then mixes the samples of a batch"),
+        NeverUses(HOOKS, "would see each part by itself"),
+    ]
     rewrite, rows = Accumulation(evidence, loss), loss.rows * evidence.overweight.scale
     return [
         Fix(
@@ -62,7 +76,12 @@ def _accumulate(evidence: Evidence, loss: WeighedLoss) -> list[Fix]:
             effect="random-stream" if loss.draws else "rounding",
             edits=rewrite.edits(size),
             relief=Relief(TRAINING, share=1 - size / rows, slows=PRICE_OF_HALVING * log2(rows / size)),
-            assumes=[NeverUses(MIXING, "may be switched to train mode, and then mixes the samples of a batch")],
+            assumes=assumes,
         )
         for size in part_sizes(loss.rows)
     ]
+
+
+def _mention_of_ignored_labels(evidence: Evidence) -> Site | None:
+    numbers = ((source, node) for source in evidence.project.sources() for node in source.find(cst.UnaryOperation))
+    return next((source.site(node) for source, node in numbers if variables.number(source, node) == -100), None)

@@ -118,10 +118,17 @@ def test_a_loss_that_is_no_plain_mean_is_not_split(lab, loss):
 
 
 def test_samples_that_meet_only_in_a_late_epoch_fail_the_gate_and_a_block_that_counts_is_not_run_twice(lab):
-    mixing = "self.calls = 1\n        x = x - x.mean(0) if epoch == 2 else x"
-    probe = probed(lab, in_block=mixing)
+    probe = probed(lab, in_block="x = x - x.mean(0) if epoch == 2 else x")
     assert not probe.gate(probe.fix("micro-batches")).passed
-    assert "changes `self.calls`" in declined(probe, "checkpoint-blocks")
+    probe = probed(lab, in_block="self.calls = 1")
+    assert all("changes `self.calls`" in declined(probe, rule) for rule in ("checkpoint-blocks", "micro-batches"))
+
+
+def test_labels_that_a_rare_batch_may_ignore_and_a_model_that_is_saved_whole_are_left_alone(lab):
+    model = "nn.Sequential(*(Block() for _ in range(6)), nn.Flatten(), nn.Linear(3200, 3))"
+    probe = probed(lab, model=model, later="if epoch == 9: y[0] = -100; torch.save(model, 'all.pt')")
+    assert "may mark labels as ignored" in declined(probe, "micro-batches")
+    assert "saves the whole model" in declined(probe, "checkpoint-blocks")
 
 
 LANGUAGE = """
