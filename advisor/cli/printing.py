@@ -28,7 +28,7 @@ def render(given: Namespace) -> int:
 
 def explain(given: Namespace) -> int:
     for each in choose([given.rule] if given.rule else [], []):
-        print(f"{each.id}: {each.title}\n\n{each.documentation}" if given.rule else f"{each.id:20}{each.title}")
+        print(f"{each.id}: {each.title}\n\n{each.documentation}" if given.rule else f"{each.id:23} {each.title}")
     return 0
 
 

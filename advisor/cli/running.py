@@ -70,7 +70,7 @@ def demo(given: Namespace) -> int:
     script = copy_example(folder)
     print(f"Checking {script}, a copy of the bundled example.", file=sys.stderr)
     job = Job(script.name, (), cwd=folder.resolve(), root=folder.resolve())
-    settings = CheckSettings() if given.budget is None else CheckSettings(budget=given.budget)
+    settings = CheckSettings(budget=CheckSettings().budget if given.budget is None else given.budget)
     return _show(*run_check(job, Invocation(settings, folder, partial(_say, time.monotonic()))))
 
 

@@ -16,7 +16,8 @@ def statements(report: Report) -> list[tuple[str, str]]:
     if report.verification:
         return []
     if cases := wording.cases(report):
-        first = next((case for case in cases if case.fate.tone == "good"), cases[0])  # what the patch mends
+        is_open = cases[0].fate.title == "Out of budget"  # the patch may then mend only a lesser cause
+        first = cases[0] if is_open else next((case for case in cases if case.fate.tone == "good"), cases[0])
         place = f" at `{formats.short_place(first.place)}`" if first.place else ""
         is_in_title = first.cost.removesuffix(" of memory") in first.finding.title
         said = [

@@ -77,6 +77,8 @@ def trial_fate(trial: Trial, report: Report) -> Headline:
     if trial.state == "kept" and not (report.recommended and trial.rule in report.recommended.rules):
         return Headline("Not confirmed", "It won its trial, but is in no patch confirmed on new runs.", "neutral")
     label, tone = _STATES[trial.state]
+    if report.fit and report.fit.outcome != "fitted already" and trial.state == "inconclusive" and not trial.gate:
+        label = "Not tried"
     shared = proof.sharers(trial.gate)
     return Headline(label, trial.reason + (f" One proof covers {shared}." if shared else ""), tone)
 
