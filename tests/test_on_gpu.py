@@ -74,6 +74,7 @@ def test_a_sum_that_keeps_each_steps_graph_is_detached(gpu_lab):
 
 
 @pytest.mark.parametrize("tier", ["overlay", "landlock", "mirror"])
+@pytest.mark.thorough(after=1)
 def test_cuda_and_its_profiler_work_in_each_isolation(card, tmp_path, tier):
     project = write(tmp_path / "project", SCRIPTS["products"], model_pt=b"trained for a week")
     before = snapshot(project)
@@ -87,6 +88,7 @@ def with_its_batch_on_the_gpu(setup="", **changes):
     return script(PRODUCTS, shape=1, before="x = kept", setup=setup, **changes).replace("x = x.to(device)", "")
 
 
+@pytest.mark.thorough
 def test_a_gpu_that_the_host_never_waits_for_is_busy_and_not_launch_bound(gpu_lab):
     """The host is far ahead, so most of the profiled steps' kernels run after the host has left those steps."""
     probe = gpu_lab.probe(with_its_batch_on_the_gpu(card=card_with(slowdown=12), epochs=2))
@@ -95,6 +97,7 @@ def test_a_gpu_that_the_host_never_waits_for_is_busy_and_not_launch_bound(gpu_la
     assert not HAS_GPU or probe.summary.step_ms > 0.8 * gpu.kernel_ms
 
 
+@pytest.mark.thorough
 def test_a_model_that_fills_the_card_is_timed_in_turn_and_its_patch_proved(gpu_lab):
     ballast = "ballast = torch.empty(int(0.6 * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device='cuda')"
     probe = gpu_lab.probe(with_its_batch_on_the_gpu(ballast, **sized({}, {"batches": 4})))

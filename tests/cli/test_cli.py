@@ -44,6 +44,7 @@ SLOW_STORAGE = """
 """
 
 
+@pytest.mark.thorough
 def test_check_apply_and_undo_on_a_file_saved_on_windows(tmp_path):
     folder = write(tmp_path / "mes modèles", SLOW_STORAGE)
     script = folder / "train.py"
@@ -79,6 +80,7 @@ def test_check_apply_and_undo_on_a_file_saved_on_windows(tmp_path):
     assert (same["verdict"], same["speedup"]["estimate"]) == ("inconclusive", 1)
 
 
+@pytest.mark.thorough
 def test_a_spent_budget_names_the_command_that_goes_on_until_a_source_changes(tmp_path):
     before = snapshot(write(tmp_path / "project", SLOW_STORAGE))
     checked = advisor("check", "--budget", 0, "--out", tmp_path / "out", "train.py", cwd=tmp_path / "project")

@@ -53,6 +53,7 @@ def test_ci_runs_the_readmes_line(word):
 
 
 @pytest.mark.parametrize("code", blocks("docs/api.md", "python"), ids=["script", "model"])
+@pytest.mark.thorough
 def test_the_python_examples_run(project, code):
     result = subprocess.run([sys.executable, "-c", code], cwd=project, capture_output=True, text=True)
     assert result.returncode == 0 and float(result.stdout.split()[0]) > 0, result.stderr

@@ -84,6 +84,7 @@ def verify(project, *options, script="train.py"):
     return done.returncode, json.loads(done.stdout)
 
 
+@pytest.mark.thorough
 def test_a_patch_that_moves_a_file_is_the_same_and_is_timed(project):
     (project / "parts" / "net.py").rename(project / "network.py")
     edit(project / "train.py", "parts.net", "network")
@@ -156,6 +157,7 @@ def test_a_notebook_is_verified_by_cell(tmp_path):
     ]
 
 
+@pytest.mark.thorough
 def test_a_fault_on_another_node_is_found(tmp_path):
     script = SCRIPT.replace(
         "model = make()",
@@ -225,6 +227,7 @@ def test_a_patch_applies_however_it_was_saved(project, saved_as):
 
 
 @pytest.mark.parametrize("tier", ["landlock", "mirror"])
+@pytest.mark.thorough(after=1)
 def test_saved_files_are_compared_without_an_overlay(project, tier):
     edit(project / "train.py", "model.state_dict()", "model.half().state_dict()")
     done = advisor("verify", "--json", "--no-timing", "--isolation", tier, "--against", "HEAD", "train.py", cwd=project)

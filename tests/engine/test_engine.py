@@ -4,6 +4,8 @@ import json
 import os
 import re
 
+import pytest
+
 from advisor.engine.discovery import all_rules
 from advisor.engine.pages import catalogue
 from advisor.testing import write
@@ -29,6 +31,7 @@ FAULTY = {
 }
 
 
+@pytest.mark.thorough
 def test_the_plug_in_from_the_guide_is_found_measured_and_applied(tmp_path):
     guide = re.search(r"```python\n(.*?)```", (DOCS / "writing-rules.md").read_text(), re.S)[1]
     plugins = write(tmp_path / "site", my_rules_py=guide, broken_rules_py="raise OSError('no licence')", **FAULTY)

@@ -39,6 +39,7 @@ def test_a_bad_setting_is_named(tmp_path, line, said):
         settings_for(write(tmp_path, pyproject_toml=f"[tool.advisor]\n{line}\n"))
 
 
+@pytest.mark.thorough
 def test_a_check_in_the_mirror_takes_its_settings_and_fails_on_a_finding(tmp_path):
     script = """
         import gc, torch

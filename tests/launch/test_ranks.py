@@ -79,6 +79,7 @@ def test_forked_ranks_are_probed_gated_and_timed_side_by_side(lab, starting):
     assert comparison.logs
 
 
+@pytest.mark.thorough
 def test_ranks_in_fresh_interpreters_are_followed(lab, starting):
     script = starting + "    mp.spawn(train, (args,), nprocs=2)\n"
     before = snapshot(write(lab.folder, script))
@@ -118,6 +119,7 @@ def test_a_parent_that_is_a_rank_itself_is_refused_with_the_way_on(lab, starting
         lab.probe(starting + "    mp.Process(target=train, args=(1, args)).start()\n    train(0, args)\n")
 
 
+@pytest.mark.thorough
 def test_two_nodes_give_one_report(tmp_path):
     folders = [write(tmp_path / name, BY_TORCHRUN) for name in ("first", "second")]
     before = snapshot(folders[1])

@@ -41,6 +41,7 @@ def probe(lab, monkeypatch, cells):
     return Probe(lab, *gather_evidence(prober, lab.launcher.scratch / "trace"))
 
 
+@pytest.mark.thorough
 def test_a_check_reports_by_cell_and_its_patch_applies(tmp_path):
     before = snapshot(project(tmp_path, CELLS))
     options = ["--out", "out", "--select", "forced-cleanup", "--budget", "400"]

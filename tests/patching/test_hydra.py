@@ -99,6 +99,7 @@ def test_an_interpolation_is_followed_through_a_function_that_hydra_calls(lab):
     assert probe.gate(fix).passed
 
 
+@pytest.mark.thorough
 def test_a_value_from_the_command_line_stays_an_override(lab):
     arguments = ["other.num_workers=0", "data=large", "data.num_workers=0"]
     probe = probed(lab, "DataLoader(Slow(), **cfg.data)", "batch_size: 4\n", arguments)

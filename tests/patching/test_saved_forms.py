@@ -59,6 +59,7 @@ def carry_through(lab, monkeypatch, typed, real, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.thorough(after=3)
 def test_a_script_in_any_form(lab, monkeypatch, form):
     (lab.folder / "train.py").write_bytes(FORMS[form](SCRIPT))
     carry_through(lab, monkeypatch, "train.py", "train.py", FORMS[form])

@@ -8,12 +8,14 @@ from harness import compared, planted
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.thorough
 def test_a_pass_on_the_cpu_before_cuda_starts_keeps_the_amp_patch(gpu_lab):
     sizes_a_head = "with torch.no_grad():\n    width = nn.Linear(4, 4)(torch.zeros(1, 4)).shape[1]"
     assert 'torch.autocast("cuda"' in gpu_lab.probe(script(PRODUCTS, setup=sizes_a_head)).proven("amp")
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.thorough
 def test_a_model_called_through_checkpoint_gets_autocast(gpu_lab, reentrant):
     call = f"checkpoint(model, x.requires_grad_(), use_reentrant={reentrant})"
     text = script(PRODUCTS, setup="from torch.utils.checkpoint import checkpoint")

@@ -103,6 +103,7 @@ def test_the_gate_sees_gradients_made_in_lightnings_closure(lightning):
     assert run.parameters and all(moved.gradient.norm for moved in run.updates[1].parameters.values())
 
 
+@pytest.mark.thorough
 def test_the_older_import_with_max_steps_and_a_checkpoint_that_was_not_due(lab):
     options, saving = "max_steps=2500, detect_anomaly=True", "every_n_train_steps=2000"
     script = LIGHTNING.format(package="pytorch_lightning", count=2000, options=options, saving=saving)
@@ -126,6 +127,7 @@ def test_the_trainer_has_a_length_and_reaches_evaluation_and_saving_before_they_
     assert sum(loader.passes for loader in survey.loaders if not loader.in_step) >= 3
 
 
+@pytest.mark.thorough
 def test_trainer_workers_and_optimizer_go_into_the_arguments(trainer):
     fix = trainer.fix("loader-stall")
     assert f"dataloader_num_workers={fix.workers}" in trainer.patched(fix)
@@ -136,6 +138,7 @@ def test_trainer_workers_and_optimizer_go_into_the_arguments(trainer):
     passes(trainer, fused)
 
 
+@pytest.mark.thorough
 def test_parsed_arguments_get_a_changed_command(lab):
     script = TRAINER.format(arguments="HfArgumentParser(Arguments).parse_args_into_dataclasses()[0]", count=32)
     probe = lab.probe(script, ["--output_dir", "out", "--dataloader_num_workers", "0"], parts_py=SLOW_DATA)
@@ -266,6 +269,7 @@ def test_a_trainer_that_demands_a_gpu_is_previewed(lab, script, options, found):
     assert {rule for rule in ("amp", "tf32", "pin-memory") if probe.findings(rule)} == found
 
 
+@pytest.mark.thorough
 def test_lightning_with_two_devices_is_run_as_two_ranks(lab):
     script = LIGHTNING.format(package="lightning.pytorch", count=64, options="max_epochs=3, devices=2", saving="")
     evidence = lab.probe(script, parts_py=SLOW_DATA).evidence

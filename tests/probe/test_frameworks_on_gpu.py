@@ -53,6 +53,7 @@ def any_kernel_counts(monkeypatch):
         ("accelerate", 75, 'mixed_precision="fp16" if torch.cuda.is_available() else None'),
     ],
 )
+@pytest.mark.thorough(after=2)
 def test_mixed_precision_is_the_frameworks_setting(gpu_lab, name, capability, setting):
     card = f"\n    import os; os.environ['STUBCUDA_SM'] = '{capability}'"
     probe = gpu_lab.probe(card + SCRIPTS[name], parts_py=PARTS)
@@ -61,6 +62,7 @@ def test_mixed_precision_is_the_frameworks_setting(gpu_lab, name, capability, se
     assert setting in patched and "autocast" not in patched
 
 
+@pytest.mark.thorough
 def test_the_trainers_patches_also_run_without_a_gpu(gpu_lab, launcher):
     probe = gpu_lab.probe(SCRIPTS["trainer"], parts_py=PARTS)
     fixes = [probe.fix("tf32"), probe.fix("amp")]

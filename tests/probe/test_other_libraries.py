@@ -56,6 +56,7 @@ def put_on_the_path(variable, monkeypatch):
 
 
 @pytest.mark.parametrize("start", [OWN_FINDER, "import comet_ml"], ids=["a finder", "comet"])
+@pytest.mark.thorough(after=1)
 def test_a_library_that_finds_torch_itself_removes_no_hook(tmp_path, monkeypatch, start):
     if "comet" in start:
         put_on_the_path("ADVISOR_COMET", monkeypatch)
@@ -65,6 +66,7 @@ def test_a_library_that_finds_torch_itself_removes_no_hook(tmp_path, monkeypatch
         assert Prober(launcher, job, lambda _: None).scout()[1].job_steps == 8
 
 
+@pytest.mark.thorough
 def test_lightning_before_version_2_is_followed_and_patched(tmp_path, monkeypatch):
     put_on_the_path("ADVISOR_OLD_LIGHTNING", monkeypatch)
     with Launcher(None, 120) as launcher:

@@ -273,6 +273,7 @@ def test_ranks_are_previewed_over_gloo(lab, backend, meeting, start, ranks):
     assert probe.state("straggler") == "not measured"
 
 
+@pytest.mark.thorough
 def test_spawn_over_the_device_count_gives_two_ranks(lab):
     write(lab.folder, RANKS.format(backend="nccl", meeting=OWN_MEETING, start="mp.spawn(main, (size,), size)"))
     prober = Prober(lab.launcher, Job("train.py", (), lab.folder.resolve(), lab.folder.resolve()), lambda _: None)

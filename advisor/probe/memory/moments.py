@@ -16,6 +16,7 @@ from .storages import Storage, Storages
 
 NOTABLE_BYTES = 4 << 20
 """After a tensor of this size, the size of the process is read."""
+CLEARLY_MORE = 1.15
 MOST_POINTS, MOST_LOADS = 120, 300
 
 
@@ -186,12 +187,12 @@ class Moments:
 
     def _peaks(self, device: str) -> list[Peak]:
         highs = [(moment, high) for (each, moment), high in self.highs.items() if each == device]
-        most = max(high.total_bytes for _, high in highs)
+        later = max((high.total_bytes for moment, high in highs if moment != "set-up"), default=0)
 
         def height(entry: tuple[Moment, High]) -> tuple[bool, int]:
             """Only the size of the process shows what the set-up needed and has freed again."""
             moment, high = entry
-            return moment == "set-up" and high.total_bytes >= most, high.tensor_bytes
+            return moment == "set-up" and high.total_bytes > CLEARLY_MORE * later, high.tensor_bytes
 
         peaks = []
         for moment, high in sorted(highs, key=height, reverse=True):

@@ -110,6 +110,7 @@ def give_to_the_lab(folder):
 
 
 @pytest.mark.parametrize("tier", ["overlay", "landlock", "mirror"])
+@pytest.mark.thorough(after=1)
 def test_an_ordinary_user_gets_a_report_on_each_tier(account, tier):
     _, shared, check = account
     assert check("--isolation", tier, "train.py", shared) == tier

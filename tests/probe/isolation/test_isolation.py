@@ -169,6 +169,7 @@ def wait_until(condition):
 
 
 @pytest.mark.parametrize("tier", ["overlay", "landlock", "mirror"])
+@pytest.mark.thorough(after=1)
 def test_a_download_is_shared_by_later_runs_and_other_output_is_not(tmp_path, tier):
     requests = []
 

@@ -43,6 +43,7 @@ BY_HAND = "for p in net.parameters(): p.data -= 0.1 * p.grad"
     ],
     ids=["grows", "second backward crashes", "in-place error on an attribute"],
 )
+@pytest.mark.thorough(after=1)
 def test_a_carried_state_is_named_and_detached(lab, forward, options, update, name):
     probe = lab.probe(RNN.format(forward=forward, options=options, update=update))
     assert bool(probe.evidence.survey.error) == (update != BY_HAND)

@@ -71,6 +71,7 @@ def test_workers_do_not_persist_if_the_dataset_changes_between_epochs(lab, chang
 
 
 @pytest.mark.parametrize("generator", ["np.random.default_rng(0)", "random.Random(0)"])
+@pytest.mark.thorough(after=1)
 def test_a_generator_deep_in_the_dataset_is_reseeded(lab, generator):
     probe = lab.probe(script(init=f"self.steps = [{{'rng': {generator}}}]", value="self.steps[0]['rng'].random()"))
     fix = probe.fix("loader-stall")
@@ -125,6 +126,7 @@ SECTIONS = {"train": {"batch_size": 4, "num_workers": 0}, "test": {"batch_size":
         ("json", "DataLoader(data, **dict(options))", {}),
     ],
 )
+@pytest.mark.thorough(after=1)
 def test_workers_are_set_in_the_scripts_own_settings_file(lab, form, call, extra):
     text = (json.dumps if form == "json" else yaml.safe_dump)(SECTIONS | {"train": SECTIONS["train"] | extra})
     reading = f'import yaml; settings = yaml.safe_load(open("settings.{form}")); options = settings["train"]'

@@ -48,6 +48,7 @@ def script(dataset, epochs=4, each_epoch=""):
         ("TensorDataset(torch.randn(128, 64), torch.arange(128) % 2)", "WholeBatches(data)"),
     ],
 )
+@pytest.mark.thorough(after=1)
 def test_only_the_work_that_never_changes_is_kept(lab, dataset, wrapper):
     assert wrapper in lab.probe(script(dataset)).proven("repeated-transform")
 

@@ -63,6 +63,7 @@ for step in range(14):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the allocator is not glibc's")
+@pytest.mark.thorough
 def test_tensors_above_the_mmap_threshold_fault_on_every_step(lab):
     probe = lab.probe(LINEAR.format(setup="", width=4096, rows=2100))
     assert probe.gate(probe.fix("allocator-churn")).effect == "exact"

@@ -202,6 +202,7 @@ def test_a_read_inside_the_meter(gpu_lab):
         ("    for step,", "    import atexit; atexit.register(lambda: print(losses.avg))\n    for step,", "has ended"),
     ],
 )
+@pytest.mark.thorough(after=4)
 def test_what_would_see_a_tensor_rules_the_fix_out(launcher, tmp_path, old, new, reason):
     script = TRAINING.replace("100 * hits.cpu().item() / len(y)", "1").replace("range(6)", "range(2)")
     probe = Lab(launcher, tmp_path).probe(script.replace(old, new), meters_py=METERS.replace(old, new))

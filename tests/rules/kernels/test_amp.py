@@ -189,6 +189,7 @@ def test_bf16_keeps_what_is_fragile_in_fp32(ampere):
 
 
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+@pytest.mark.thorough
 def test_fp16_scales_across_accumulation_and_changes_nothing_without_a_gpu(turing):
     probe = turing.probe(FRAGILE)
     before, patched = probe.evidence.project.text("train.py"), probe.proven("amp")
@@ -233,6 +234,7 @@ def test_the_layer_that_overflows_stays_in_fp32(turing, ampere):
 
 
 @pytest.mark.parametrize("step", ["loss = optimizer.step(closure)", "loss = optimizer.step(closure=closure)"])
+@pytest.mark.thorough(after=1)
 def test_fp16_calls_a_closure_before_the_scalers_step(turing, step):
     patched = turing.probe(CLOSURE.replace("loss = optimizer.step(closure)", step)).proven("amp")
     assert "        scaler.unscale_(optimizer)\n        nn.utils.clip_grad_norm_" in patched

@@ -76,6 +76,7 @@ def test_compiling_goes_where_it_runs_once_and_spares_none(lab, monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling needs g++")
+@pytest.mark.thorough
 def test_the_compiled_script_passes_the_gate_and_its_first_start_is_the_one_reported(lab):
     probe = lab.probe(SCRIPT)
     bench, fix = probe.bench(), probe.fix("compile")

@@ -113,6 +113,7 @@ def test_a_flat_sequence_is_cut_where_no_layer_overwrites_its_input(lab):
         "(out.square().sum(1) * (y < 5)).sum() / (y < 5).sum()",
     ],
 )
+@pytest.mark.thorough(after=2)
 def test_a_loss_that_is_no_plain_mean_is_not_split(lab, loss):
     assert "no plain mean" in declined(probed(lab, loss=loss), "micro-batches")
 

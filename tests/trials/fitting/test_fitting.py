@@ -92,6 +92,7 @@ def check_and_apply(tmp_path, *words, **options):
     [(PLAIN, "micro-batches"), (LIGHTNING, "checkpoint-blocks"), (TRAINER, "checkpoint-blocks")],
     ids=["plain", "lightning", "trainer"],
 )
+@pytest.mark.thorough(after=1)
 def test_a_script_that_overflows_the_card_trains_to_its_end_once_patched(stand_in, tmp_path, script, rule):
     project, card = write(tmp_path / "project", script.replace("LENGTH", "1600")), stand_in | {"STUBCUDA_MIB": "44"}
     report, said = check_and_apply(tmp_path, env=card)
@@ -104,6 +105,7 @@ def test_a_script_that_overflows_the_card_trains_to_its_end_once_patched(stand_i
     assert run_plainly(project, env=card).stdout.endswith("done\n")
 
 
+@pytest.mark.thorough
 def test_the_cpu_allocators_error_is_a_job_too(launcher, tmp_path):
     limit = """
 import resource

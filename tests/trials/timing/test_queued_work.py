@@ -103,6 +103,7 @@ def test_a_model_that_fills_the_card_is_timed_in_turn(lab):
     assert not comparison.alternate and comparison.measurement().after_gpu_memory_bytes > 5 * 10**9
 
 
+@pytest.mark.thorough
 def test_kernels_that_do_not_repeat_let_a_good_fix_through_and_no_bad_one(lab):
     loader = "torch.utils.data.DataLoader(torch.randn(128, 4), 16, shuffle=True)"
     script = SCRIPT.replace("range(8)", loader).replace(BATCH, "step.to(1) * (1 + 1e-8 * sum(os.urandom(4)))")
