@@ -180,6 +180,8 @@ class Accumulation:
         return lines, imports
 
     def _weighted(self, share: str) -> str:
+        if self.loss.ignoring:
+            return f"({share} * {self.root}).masked_fill({share} == 0, 0)"
         (mention, *_) = self.source.mentions(self.root, self.backward)
         is_bare = isinstance(self.source.parent(mention), cst.Arg) and receiver(self.backward) is not mention
         return f"{share} * {self.root}" if is_bare else f"({share} * {self.root})"
