@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from statistics import median
 
 from advisor.model.memory import Forecast
 from advisor.model.weighing import Load, Weighing
@@ -9,7 +10,7 @@ from advisor.model.weighing import Load, Weighing
 QUANTILE = 0.97
 MARGIN = 1.05
 """For what an allocator wastes, which a larger batch need not repeat."""
-MOST_SLACK = 0.06
+MOST_SLACK = 0.12
 """Of the tensors. A heap's slack stops growing once they are large enough to be mapped one by one."""
 MEGABYTE = 1e6
 
@@ -22,25 +23,27 @@ def forecast(weighings: Sequence[Weighing], limit_bytes: int | None) -> Forecast
     largest = runs[max(runs)] if runs else None
     if not (largest and largest.batch_sizes and largest.use):
         return None
-    beside, top = _beside_tensors(runs), max(runs)
+    rests = {size: run.peak_bytes - _most_in_tensors(run) for size, run in runs.items()}
+    beside, usual = _beside_tensors(rests), median(rests.values())
     moments = {load.moment for load in largest.loads}
     needs = [_need(moment, runs, largest) for moment in moments]
     unchanging = max((peak.tensor_bytes for peak in largest.use.peaks if peak.moment not in moments), default=0)
 
     def needed(batch_size: int) -> int:
         tensors = max(unchanging, *(need(batch_size) for need in needs))
-        return round(MARGIN * (tensors + min(beside(batch_size), beside(top) + MOST_SLACK * tensors)))
+        return round(MARGIN * (tensors + min(beside(batch_size), usual + MOST_SLACK * tensors)))
 
     full = largest.batch_sizes[0]
     fitting = next((size for size in range(full, 0, -1) if limit_bytes and needed(size) <= limit_bytes), None)
     return Forecast(needed_bytes=needed(full), batch_size=full, measured_at=sorted(runs), fitting_batch_size=fitting)
 
 
-def _beside_tensors(runs: dict[int, Weighing]) -> Need:
+def _most_in_tensors(run: Weighing) -> int:
+    return max(peak.tensor_bytes for peak in run.use.peaks) if run.use else 0
+
+
+def _beside_tensors(rests: dict[int, int]) -> Need:
     """It changes with the batch too: kernels have buffers of their own, and some tensors are never written in full."""
-    rests = {
-        size: run.peak_bytes - max(peak.tensor_bytes for peak in run.use.peaks) for size, run in runs.items() if run.use
-    }
     if len(rests) == 1:
         return lambda _: max(rests.values())
     predict = _upper_bound([[size / max(rests)] for size in rests], list(rests.values()))

@@ -121,6 +121,15 @@ model ="""
     assert prober.shortage.forecast.fitting_batch_size < 16
 
 
+def test_a_script_that_is_killed_is_probed_at_the_largest_batch_that_survives(launcher, tmp_path):
+    killed = "        len(x) > 4 and __import__('signal').raise_signal(9)\n        loss ="
+    job = job_in(tmp_path, PLAIN.replace("LENGTH", "2").replace("        loss =", killed))
+    prober, launcher.deadline = Prober(launcher, job, print), None
+    launcher.start_forking()
+    gather_evidence(prober, tmp_path / "trace")
+    assert "SIGKILL" in prober.shortage.died_of and prober.shortage.batch_sizes == (16, 4)
+
+
 GROWING = """
 import time, torch
 model = torch.nn.Linear(2, 1)
