@@ -8,7 +8,7 @@ from advisor.model.memory import Forecast
 from advisor.model.weighing import Load, Weighing
 
 QUANTILE = 0.97
-MARGIN = 1.05
+MARGIN = 1.07
 """For what an allocator wastes, which a larger batch need not repeat."""
 MOST_SLACK = 0.12
 """Of the tensors. A heap's slack stops growing once they are large enough to be mapped one by one."""
