@@ -42,8 +42,9 @@ class Tried:
     notes: list[str] = field(default_factory=list)
 
     def without_stale_advice(self, findings: list[Finding]) -> list[Finding]:
-        is_stale = {"memory-growth": self.has_freed_the_leak}
-        return [each.model_copy(update={"advice": None}) if is_stale.get(each.rule) else each for each in findings]
+        if not self.has_freed_the_leak:
+            return findings
+        return [each.model_copy(update={"advice": None}) if each.rule == "memory-growth" else each for each in findings]
 
 
 def try_fixes(

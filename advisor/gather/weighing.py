@@ -4,7 +4,6 @@ import math
 import re
 from dataclasses import replace
 
-from advisor.features.shortening import carrying_loops
 from advisor.launch import host
 from advisor.launch.launcher import Launcher
 from advisor.launch.run import OutOfMemory
@@ -53,7 +52,7 @@ def weigh(
         every_step_seconds=0 if is_brief else EVERY_STEP_SECONDS,
         limit_seconds=launcher.timeout + LONGEST_SECONDS,
         step=plan.step if plan else None,
-        carrying=carrying_loops(plan) if plan else [],
+        carrying=[],
         follows_tensors=not is_bare,
         is_thorough=not is_brief,
         working_seconds=by_the_clock if job.ranks == 1 else by_the_count,

@@ -9,7 +9,7 @@ from advisor.analysis.evidence import Evidence
 from advisor.analysis.memory import in_words
 from advisor.engine.definition import Fix
 from advisor.engine.outcomes import Candidate
-from advisor.gather.weighing import death_of, under_limit, weigh
+from advisor.gather.weighing import under_limit, weigh
 from advisor.launch.run import OutOfMemory, OutOfTime, RunFailed
 from advisor.model.base import weakest
 from advisor.model.report import Measurement, OptionalFix, Recommendation, Trial
@@ -122,7 +122,7 @@ class Fitting:
             job = replace(self.bench.job([attempt.fix for attempt in attempts]), batch_divisor=1)
             with contextlib.suppress(RunFailed):
                 weighing = weigh(self.bench.launcher, job, self.evidence.plan, is_bare=True)
-                if not (weighing.error or death_of(weighing) or self._first_refused(attempts)):
+                if not (weighing.error or self._first_refused(attempts)):
                     self.nearest = [attempt.rule for attempt in attempts], weighing.peak_bytes
                     for attempt in attempts:
                         attempt.ends("inconclusive", "It keeps the result, but the job still goes over the limit.")
