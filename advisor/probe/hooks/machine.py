@@ -29,12 +29,18 @@ def note_before_forking() -> None:
 
 
 def peak_resident_bytes() -> int:
+    return max(_peak_before_fork, _own_peak_bytes() + max(0, _library_bytes - _resident_and_shared()[1]))
+
+
+def _own_peak_bytes() -> int:
     if sys.platform == "win32":
         return 0
     import resource
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return max(_peak_before_fork, peak + max(0, _library_bytes - _resident_and_shared()[1]))
+    # On Linux, `ru_maxrss` starts at the size of whatever launched us, such as a notebook's kernel.
+    with contextlib.suppress(OSError, IndexError), open("/proc/self/status", "rb") as status:
+        return 1024 * int(status.read().partition(b"VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def bytes_in_use(device: str) -> int:

@@ -137,7 +137,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 loader = torch.utils.data.DataLoader([torch.ones(5000 if n == 700 else 1 + n % 7, 2) for n in range(1000)])
 for x in loader:
     ballast = torch.ones(x.shape[1], 20_000)
-    time.sleep(0.3 if x.shape[1] > 100 else 0.01)
+    time.sleep(2 if x.shape[1] > 100 else 0.01)
     model(x).sum().backward()
     optimizer.step()
 """
