@@ -29,6 +29,8 @@ class Overweight:
     limit_bytes: int
     scale: float = 1
     """The script's batch size over the weighing's."""
+    evaluation_scale: float = 1
+    """In how many parts the weighing ran each model call of an evaluation."""
 
     @property
     def peaks(self) -> list[Peak]:
@@ -36,9 +38,9 @@ class Overweight:
 
     def expected_bytes(self, reliefs: Collection[Relief] = (), moments: Collection[Moment] | None = None) -> float:
         """The peak at the full size."""
-        needs = [0.0]
+        needs, scales = [0.0], dict.fromkeys(TRAINING, self.scale) | {"evaluation": self.evaluation_scale}
         for peak in (each for each in self.peaks if moments is None or each.moment in moments):
-            working = peak.working_bytes * (self.scale if peak.moment in TRAINING else 1)
+            working = peak.working_bytes * scales.get(peak.moment, 1)
             for relief in reliefs:
                 working *= 1 - relief.share * (peak.moment in relief.moments)
             beside = peak.total_bytes - peak.working_bytes

@@ -44,7 +44,8 @@ class Tried:
     def without_stale_advice(self, findings: list[Finding]) -> list[Finding]:
         if not self.has_freed_the_leak:
             return findings
-        return [each.model_copy(update={"advice": None}) if each.rule == "memory-growth" else each for each in findings]
+        cured = {"advice": None, "is_cured": True}
+        return [each.model_copy(update=cured) if each.rule == "memory-growth" else each for each in findings]
 
 
 def try_fixes(
@@ -144,7 +145,8 @@ def _fit(prober: Prober, weighing: Weighing, limit_bytes: int, **outcome: Any) -
         is_given=limit_bytes == prober.limit_bytes,
         before_bytes=None if shortage else weighing.peak_bytes,
         died_of=shortage.died_of if shortage else None,
-        compared_at_batch_size=shortage.batch_sizes[1] if shortage else None,
+        compared_at_batch_size=shortage.batch_sizes[1] if shortage and shortage.batch_sizes else None,
+        compared_in_evaluation_parts=prober.job.evaluation_divisor if prober.job.evaluation_divisor > 1 else None,
         **outcome,
     )
 

@@ -61,7 +61,7 @@ def _against_the_limit(prober: Prober, weighing: Weighing) -> tuple[int, Overwei
     limit = min(filter(None, (prober.limit_bytes, shortage.capacity_bytes if shortage else None)))
     _refuse_below_the_weights(weighing, limit)
     if shortage:
-        return limit, Overweight(weighing, limit, shortage.batch_sizes[0] / shortage.batch_sizes[1])
+        return limit, Overweight(weighing, limit, shortage.scale, shortage.evaluation_divisor)
     return limit, Overweight(weighing, limit) if weighing.peak_bytes > SPARE_SHARE * limit else None
 
 

@@ -40,7 +40,7 @@ def _obstacle(launcher: Launcher, job: Job, scouting: Scouting) -> str | None:
         return "that takes the `overlay` isolation"
     if job.ranks > 1 or job.rank_function or job.as_torchrun:
         return "the job runs in several processes"
-    if job.batch_divisor > 1:
+    if job.is_shrunk:
         return "the job runs with smaller batches than its own"
     if job.preview or launcher.stdin:
         return "this is a preview" if job.preview else "the script is given piped input"

@@ -188,12 +188,10 @@ class Prober:
         self.launcher.drop_snapshot()
         self.launcher.drop_caches()
         self.shortage = shrink(self.launcher, self.job, death, self.limit_bytes)
-        self.job = replace(self.job, batch_divisor=self.shortage.divisor)
-        full, small = self.shortage.batch_sizes
-        self.notes.append(
-            f"The script does not run here with its batches of {full}. "
-            f"Times, the ledger and the holders of memory are those of batches of {small}."
+        self.job = replace(
+            self.job, batch_divisor=self.shortage.divisor, evaluation_divisor=self.shortage.evaluation_divisor
         )
+        self.notes.append(self.shortage.in_words())
 
     def scout_again(self, patched: Job) -> Plan | None:
         """A brief scout of the patched script, for the picture of its step."""

@@ -74,7 +74,7 @@ def _evaluates_quickly(plan: Plan) -> bool:
 def under_limit(launcher: Launcher, job: Job, plan: Plan | None, device: str, limit_bytes: int) -> Weighing:
     """At its full size, from a fresh start. Raises `OutOfMemory` unless it stays under the limit."""
     limits = (limit_bytes, None) if device == HOST else (None, limit_bytes)
-    held = replace(job, batch_divisor=1, forks_late=False, host_limit_bytes=limits[0], card_limit_bytes=limits[1])
+    held = replace(job.at_full_size(), forks_late=False, host_limit_bytes=limits[0], card_limit_bytes=limits[1])
     weighing = weigh(launcher, held, plan, is_bare=True)
     if death := death_of(weighing):
         raise OutOfMemory(death)

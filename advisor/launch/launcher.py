@@ -227,6 +227,7 @@ class Launcher:
             override_seeds=override_seeds,
             shares_cores=self._shares_cores,
             batch_divisor=job.batch_divisor,
+            evaluation_divisor=job.evaluation_divisor,
             card_limit_bytes=job.card_limit_bytes,
         )
         spec.save(str(folder))

@@ -30,12 +30,21 @@ class Job:
     """Whether it goes on from the snapshot of the original's set-up, where there is one."""
     batch_divisor: int = 1
     """For a job that does not run at its full size: by how much its batches are made smaller."""
+    evaluation_divisor: int = 1
+    """The same for a model's calls without gradients, which are then run in parts."""
     host_limit_bytes: int | None = None
     card_limit_bytes: int | None = None
 
     @property
     def command(self) -> list[str]:
         return [*["-m"] * self.is_module, self.target, *self.arguments]
+
+    @property
+    def is_shrunk(self) -> bool:
+        return self.batch_divisor > 1 or self.evaluation_divisor > 1
+
+    def at_full_size(self) -> "Job":
+        return replace(self, batch_divisor=1, evaluation_divisor=1)
 
     def patched(self, files: Mapping[str, bytes | None], options: dict[str, str]) -> "Job":
         return replace(self, files=files, arguments=with_options(self.arguments, options))

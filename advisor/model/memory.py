@@ -84,5 +84,7 @@ class Fit(Record):
     forecast: Forecast | None = None
     compared_at_batch_size: int | None = None
     """Where the original cannot run at full size: the size at which both versions were compared and timed."""
+    compared_in_evaluation_parts: int | None = None
+    """Where the original cannot evaluate at full size: in how many parts both versions ran each model call there."""
     gaps: list[str] = []
     """What the run under the limit did not cover."""

@@ -199,6 +199,8 @@ class Finding(Record):
     advice: str | None = None
     declined: str | None = None
     """Why no patch was written."""
+    is_cured: bool = False
+    """Whether the patch for another finding was seen to end this one too."""
 
 
 class RuleOutcome(Record):

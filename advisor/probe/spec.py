@@ -50,6 +50,7 @@ class Spec:
     override_seeds: bool = False
     preview: bool = False
     batch_divisor: int = 1
+    evaluation_divisor: int = 1
     card_limit_bytes: int | None = None
 
     @property

@@ -36,7 +36,7 @@ def _time_goes(report: Report) -> str:
     if profile.ledger and (rows := [row for row in ledger.rows(profile.ledger) if row.share]):
         row = max(rows, key=lambda each: each.share or 0)
         whole = {"job": "the job", "epoch": "an epoch", "step": "a step"}[profile.ledger.scope]
-        line = f" The dearest line there is `{row.lines[0].place}` ({row.lines[0].time})." if row.lines else ""
+        line = f" The slowest line there is `{row.lines[0].place}` ({row.lines[0].time})." if row.lines else ""
         return f"{row.label}: {row.percent} of {whole}.{line}"
     if lines := sorted(profile.lines, key=lambda each: -each.share)[:2]:
         named = (f"`{place(each.file, each.line, each.cell)}` {formats.percent(each.share)}" for each in lines)

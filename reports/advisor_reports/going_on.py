@@ -74,8 +74,7 @@ def _open_steps(report: Report, folder: str) -> list[Step]:
 
 
 def needs_an_edit(report: Report, finding: Finding) -> bool:
-    is_patched = any(report.findings[trial.finding] is finding for trial in report.trials)
-    is_patched |= finding.rule == "memory-growth" and not finding.advice
+    is_patched = finding.is_cured or any(report.findings[trial.finding] is finding for trial in report.trials)
     return report.kind == "check" and not (is_patched or report.preview or report.crash)
 
 

@@ -60,7 +60,7 @@ def _table(figures: list[verdict.Figure]) -> str:
 def _ledger(report: Report) -> Iterator[str]:
     if books := report.profile.ledger:
         yield f"**{ledger.title(books, report)}.** {' '.join(ledger.notes(books))}"
-        rows = [["Part", "Time", "Share", "Dearest lines"], ["---", "---:", "---:", "---"]]
+        rows = [["Part", "Time", "Share", "Slowest lines"], ["---", "---:", "---:", "---"]]
         for row in ledger.rows(books):
             # In a table, a bar ends the cell even within code.
             lines = (f"{_code(line.place[-120:])} ({line.time})".replace("|", "\\|") for line in row.lines[:3])

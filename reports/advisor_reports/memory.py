@@ -96,6 +96,8 @@ def _standing(fit: Fit) -> str:
             )
     if fit.outcome == "fits with the patch" and fit.compared_at_batch_size:
         words.append(f"The patch ran at full size, and was compared at batches of {fit.compared_at_batch_size}.")
+    if fit.outcome == "fits with the patch" and (parts := fit.compared_in_evaluation_parts):
+        words.append(f"For the comparison, both versions ran each model call of their evaluation in {parts} parts.")
     return " ".join([*words, *fit.gaps])
 
 

@@ -1,4 +1,4 @@
-"""What every report says of the original's step: its dearest modules, and how far it is from the device's limit."""
+"""What every report says of the original's step: its slowest modules, and how far it is from the device's limit."""
 
 from advisor.model.profile import Arithmetic
 from advisor.model.report import Report
@@ -13,7 +13,7 @@ MOST_MODULES = 3
 def statements(report: Report) -> list[tuple[str, str]]:
     """Each with its label."""
     arithmetic = None if report.crash else report.profile.arithmetic
-    said = [("Dearest modules", _dearest_modules(report)), ("Arithmetic limit", arithmetic and _limit(arithmetic))]
+    said = [("Slowest modules", _slowest_modules(report)), ("Arithmetic limit", arithmetic and _limit(arithmetic))]
     return [(label, text) for label, text in said if text]
 
 
@@ -45,7 +45,7 @@ def _limit(arithmetic: Arithmetic) -> str:
     return f"The original's matrix products need {share} of its step ({least}) {rate}. {outlook}"
 
 
-def _dearest_modules(report: Report) -> str:
+def _slowest_modules(report: Report) -> str:
     step_ms, named = report.summary.step_ms, [part for part in modules.parts_of(report) if part.name]
     if not step_ms or len(named) < 2 or not any(line.share > OPAQUE_LINE_SHARE for line in report.profile.lines):
         return ""

@@ -84,7 +84,7 @@ def trial_fate(trial: Trial, report: Report) -> Headline:
 
 
 def _untried_fate(finding: Finding) -> Headline:
-    if finding.rule == "memory-growth" and not finding.advice:
+    if finding.is_cured:
         return Headline("Freed by the patch", "Memory no longer grows once the patch is applied.", "good")
     if finding.declined:
         return Headline("Not patched", finding.declined, "neutral")

@@ -305,7 +305,7 @@ def test_no_findings_says_where_the_time_goes_and_what_was_not_looked_for(render
     report = with_ledger(samples.report(rules=[*unjudged, broken], deselected=["padding"]))
     text = render(report, "out").replace("`", "")
     for expected in (
-        "Waiting for data: 46% of the job. The dearest line there is train.py:52",
+        "Waiting for data: 46% of the job. The slowest line there is train.py:52",
         "12 rules could not be judged here, 1 rule failed with an error, 1 rule left out by your settings",
         "gpu-10, gpu-11",
         "error: broken",
@@ -407,3 +407,10 @@ def test_without_a_gain_a_command_precedes_the_figures(
     assert headline in top and command in top
     assert all(finding.title in top for finding in report.findings)
     assert ("no proven gain" in text) == (headline == "no proven gain")
+
+
+def test_a_finding_that_another_fix_cured_asks_for_no_edit(render: Renderer) -> None:
+    cured = samples.finding("memory-growth", "Host memory grows", 12, Cost(bytes=10**9), is_cured=True)
+    report = samples.leak()
+    text = render(report.model_copy(update={"findings": [*report.findings, cured]}), "out")
+    assert "advisor verify" not in text and (render is terminal_text or "Freed by the patch" in text)

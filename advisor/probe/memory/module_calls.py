@@ -26,15 +26,10 @@ class Open:
 
 
 class ModuleCalls:
-    def __init__(self, work: Work, sites: Sites, moments: Moments, tests_rows: bool) -> None:
-        self.tests_rows = tests_rows
-        self.torch, self.work, self.sites, self.moments, self.storages = (
-            work.torch,
-            work,
-            sites,
-            moments,
-            moments.storages,
-        )
+    def __init__(self, work: Work, sites: Sites, moments: Moments, tests_rows: bool, parts: int) -> None:
+        self.tests_rows, self._worth_splitting = tests_rows, WORTH_SPLITTING_BYTES / parts
+        self.torch, self.work, self.sites = work.torch, work, sites
+        self.moments, self.storages = moments, moments.storages
         self.models: list[WeighedModel] = []
         self.blocks: dict[int, Block] = {}
         self.calls: dict[object, WeighedCall] = {}
@@ -109,7 +104,7 @@ class ModuleCalls:
         known = self.calls.get(key)
         if not known or working > known.working_bytes:
             shapes = [self._shape(each) for each in given]
-            is_tested = self.tests_rows and not (builds_a_graph or self._open) and working > WORTH_SPLITTING_BYTES
+            is_tested = self.tests_rows and not (builds_a_graph or self._open) and working > self._worth_splitting
             self.calls[key] = WeighedCall(
                 site=site,
                 type=type(module).__name__,

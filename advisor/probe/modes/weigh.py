@@ -68,7 +68,8 @@ class WeighMode(Observer):
             with contextlib.suppress(RuntimeError):  # within a compiled call
                 compiler.set_stance("force_eager")
         self.moments = Moments(self.work.torch, self.session.sites)
-        self.calls = ModuleCalls(self.work, self.session.sites, self.moments, self.orders.is_thorough)
+        parts = self.session.spec.evaluation_divisor
+        self.calls = ModuleCalls(self.work, self.session.sites, self.moments, self.orders.is_thorough, parts)
         self.moments.before(event)
         self.calls.enter(event.subject, event.arguments)  # its hooks come too late for this call
 

@@ -23,6 +23,7 @@ from ..hooks.sites import Sites
 from ..isolation import network, tiers
 from ..isolation.services import switch_off_services
 from ..memory.shrinking import Shrinking, limit_cards
+from ..memory.split_evaluation import split_evaluation
 from ..preview.device import PretendGpu
 from ..preview.standins import missed_gpu
 from ..spec import Spec
@@ -44,6 +45,8 @@ class Session:
         """What the process that started this rank had recorded by then."""
         self.sites = Sites(spec)
         self.shrinking = Shrinking(spec.batch_divisor) if spec.batch_divisor > 1 else None
+        if spec.evaluation_divisor > 1:
+            when_imported("torch", partial(split_evaluation, spec.evaluation_divisor))
         self.begin()
         self.preview = PretendGpu.of_this_process(self.sites) if spec.preview else None
         when_imported("torch", machine.keep_peak_across_resets)

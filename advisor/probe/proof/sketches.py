@@ -13,8 +13,12 @@ PART_SIZE = BINS * 2**18
 
 
 def sketch(tensor: Any, scale: float = 1) -> Sketch:
-    flat = local(tensor).detach()
-    flat = (flat.dequantize() if flat.is_quantized else flat.to_dense()).reshape(-1)
+    whole = local(tensor).detach()
+    whole = whole.dequantize() if whole.is_quantized else whole.to_dense()
+    try:
+        flat = whole.reshape(-1)
+    except sys.modules["torch"].cuda.OutOfMemoryError:  # a view, such as an expanded one, has to be copied
+        flat = whole.cpu().reshape(-1)
     flat = sys.modules["torch"].view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
     flat = flat if flat.is_cuda else flat.cpu()  # MPS has no fp64
     norm, sums = _folded(flat)

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from advisor.analysis.evidence import Evidence
 from advisor.analysis.memory import in_words
@@ -11,13 +11,12 @@ from advisor.engine.definition import Fix
 from advisor.engine.outcomes import Candidate
 from advisor.gather.weighing import under_limit, weigh
 from advisor.launch.run import OutOfMemory, OutOfTime, RunFailed
-from advisor.model.base import weakest
 from advisor.model.report import Measurement, OptionalFix, Recommendation, Trial
 from advisor.model.weighing import Weighing
 from advisor.trials.fitting.choosing import Choice, Chooser, with_reliefs
-from advisor.trials.search import costs
 from advisor.trials.search.attempts import Attempt, Budget
-from advisor.trials.search.bench import Bench, edits_of
+from advisor.trials.search.bench import Bench
+from advisor.trials.search.recommending import recommendation, trials_and_opt_ins
 from advisor.trials.search.selection import Selection
 from advisor.trials.timing.pairs import SideFailed
 
@@ -119,7 +118,7 @@ class Fitting:
         if choice:
             attempts = self._attempts_for(choice)
             self.bench.launcher.progress(f"Measuring how near it gets: {_titles(attempts)}")
-            job = replace(self.bench.job([attempt.fix for attempt in attempts]), batch_divisor=1)
+            job = self.bench.job([attempt.fix for attempt in attempts]).at_full_size()
             with contextlib.suppress(RunFailed):
                 weighing = weigh(self.bench.launcher, job, self.evidence.plan, is_bare=True)
                 if not (weighing.error or self._first_refused(attempts)):
@@ -158,30 +157,8 @@ class Fitting:
             if attempt.state == "kept":
                 attempt.ends("inconclusive", "It fits and keeps the result, but the check ended before it was timed.")
         ordered = [*self.chosen, *(each for each in self.attempts if each not in self.chosen)]
-        optional = [
-            OptionalFix(rule=each.rule, trial=index, reason=each.reason, speedup=None)
-            for index, each in enumerate(ordered)
-            if each.state == "optional"
-        ]
-        return [each.as_trial(self.evidence.project) for each in ordered], self._recommendation(), optional
-
-    def _recommendation(self) -> Recommendation | None:
-        measured, probed = self.measurement, self.bench.probed
-        if not (measured and measured.speedup):
-            return None
-        job = self.bench.job(self.kept)
-        units = costs.job_length(probed.plan, measured) if job.batch_divisor == 1 else None
-        return Recommendation(
-            rules=list(dict.fromkeys(attempt.rule for attempt in self.chosen)),
-            gain="memory",
-            effect=weakest([attempt.gate.effect for attempt in self.chosen if attempt.gate]),
-            speedup=measured.speedup,
-            measurement=measured,
-            diff=probed.project.diff(edits_of(self.kept)),
-            command=job.command if job.arguments != probed.job.arguments else None,
-            job_seconds_before=units * measured.before_ms / 1000 if units else None,
-            job_seconds_after=units * measured.after_ms / 1000 if units else None,
-        )
+        trials, optional = trials_and_opt_ins(ordered, self.evidence.project)
+        return trials, recommendation(self.bench, self.chosen, self.measurement, is_for_memory=True), optional
 
 
 def _titles(attempts: list[Attempt]) -> str:

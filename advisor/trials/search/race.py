@@ -11,6 +11,7 @@ from advisor.trials.timing import statistics
 from advisor.trials.timing.pairs import SideFailed, TimedPairs
 
 WORTHWHILE = math.log(statistics.FLOOR)
+BEYOND_CHANCE = math.log(0.5)
 MOST_PAIRS = 6
 MOST_CHALLENGE_PAIRS = 3
 
@@ -22,11 +23,12 @@ def race(
     until: float,
     most: int = MOST_PAIRS,
     may_tie: bool = False,
+    is_promising: bool = False,
 ) -> TimedPairs:
-    """Take pairs until one side has clearly won."""
+    """Take pairs until one side has clearly won. One disturbed pair must not cost the user a promising fix."""
     comparison = bench.comparison(before, after, for_claim=False)
     bench.add_pair(comparison)
-    while len(comparison.pairs) < most and not _is_clear(comparison.logs, may_tie):
+    while len(comparison.pairs) < most and not _is_clear(comparison.logs, may_tie, is_promising):
         if time.monotonic() + fmean(comparison.seconds) > until:
             break
         bench.add_pair(comparison)
@@ -67,8 +69,10 @@ def no_gain(gain: float, pairs: int) -> str:
     return f"No gain was shown: {math.exp(gain):.2f}x in {pairs} {'pair' if pairs == 1 else 'pairs'} of runs."
 
 
-def _is_clear(logs: Sequence[float], may_tie: bool) -> bool:
+def _is_clear(logs: Sequence[float], may_tie: bool, is_promising: bool) -> bool:
     gain, error = statistics.standing(logs)
+    if is_promising and len(logs) == 1 and BEYOND_CHANCE < gain < 0:
+        return False
     if gain + 3 * error < 0 or gain > 8 * error:
         return True
     harmless = may_tie and gain > -WORTHWHILE

@@ -8,12 +8,12 @@ from statistics import fmean
 from advisor.engine.outcomes import Candidate
 from advisor.features.profile import phases_after
 from advisor.launch.run import OutOfTime
-from advisor.model.base import weakest
 from advisor.model.report import Measurement, OptionalFix, Recommendation, Trial
 from advisor.model.scouting import Plan
 from advisor.trials.search import costs, race, sizing
 from advisor.trials.search.attempts import Attempt, Budget
-from advisor.trials.search.bench import Bench, edits_of
+from advisor.trials.search.bench import Bench
+from advisor.trials.search.recommending import recommendation, trials_and_opt_ins
 from advisor.trials.search.saving import Confirmed, SavedSearch
 from advisor.trials.search.selection import Selection
 from advisor.trials.timing import statistics
@@ -113,19 +113,13 @@ class Search:
         if not self.bench.probed.survey.error:
             self._opt_ins_to_try()
         ordered = [*self.selection.chosen, *(attempt for attempt in self.attempts if attempt.state != "kept")]
-        optional = [
-            OptionalFix(
-                rule=attempt.rule,
-                trial=index,
-                reason=attempt.reason,
-                speedup=attempt.measurement.speedup if attempt.measurement else None,
-                measurement=attempt.measurement,
-            )
-            for index, attempt in enumerate(ordered)
-            if attempt.state == "optional"
-        ]
-        trials = [attempt.as_trial(self.bench.probed.project) for attempt in ordered]
-        return trials, self._recommendation(patched), optional
+        probed, measured = self.bench.probed, self._confirmed()
+        trials, optional = trials_and_opt_ins(ordered, probed.project)
+        patch = recommendation(self.bench, self.selection.chosen, measured)
+        if patch and patched:
+            phases = phases_after(probed.plan, patched, probed.survey, patch.measurement)
+            patch = patch.model_copy(update={"phases_after": phases})
+        return trials, patch, optional
 
     def _confirm(self) -> None:
         """If the gain does not hold up, the fixes that free memory get a confirmation of their own."""
@@ -230,21 +224,3 @@ class Search:
             attempt.ends("inconclusive", "It cannot be measured while the script crashes.")
         elif self.selection.passes_gate(attempt):
             attempt.ends("optional", "The script runs with it. It decides how far back gradients flow.")
-
-    def _recommendation(self, patched: Plan | None) -> Recommendation | None:
-        measured, chosen, probed = self._confirmed(), self.selection.chosen, self.bench.probed
-        if not measured or not measured.speedup:
-            return None
-        job, units = self.bench.job(self.selection.kept), costs.job_length(probed.plan, measured)
-        return Recommendation(
-            rules=list(dict.fromkeys(attempt.rule for attempt in chosen)),
-            gain="speed" if measured.verdict == "faster" else "memory",
-            effect=weakest([attempt.gate.effect for attempt in chosen if attempt.gate]),
-            speedup=measured.speedup,
-            measurement=measured,
-            diff=probed.project.diff(edits_of(self.selection.kept)),
-            command=job.command if job.arguments != probed.job.arguments else None,
-            phases_after=phases_after(probed.plan, patched, probed.survey, measured) if patched else None,
-            job_seconds_before=units * measured.before_ms / 1000 if units else None,
-            job_seconds_after=units * measured.after_ms / 1000 + max(0, measured.one_off_seconds) if units else None,
-        )

@@ -18,6 +18,8 @@ from advisor.trials.search.attempts import Attempt, Budget
 from advisor.trials.search.bench import Bench
 from advisor.trials.timing.pairs import SideFailed, TimedPairs
 
+PROMISING_GAIN = 0.3
+
 
 @dataclass
 class Selection:
@@ -111,7 +113,9 @@ class Selection:
         self.progress(f"Trying {attempt.rule} ({self.budget.left:.0f} s of the budget left)")
         until = time.monotonic() - gate + spare * max(1 / candidates_left, min(0.6, attempt.candidate.expected_gain))
         attempt.fix = race.best_of(self.bench, kept, attempt.candidate.alternatives, until - 1.5 * pair)
-        self._judge(attempt, race.race(self.bench, kept, [*kept, attempt.fix], until, may_tie=attempt.fix.frees_memory))
+        may_tie, is_promising = attempt.fix.frees_memory, sizing.likely_gain(attempt) > PROMISING_GAIN
+        fixes = [*kept, attempt.fix]
+        self._judge(attempt, race.race(self.bench, kept, fixes, until, may_tie=may_tie, is_promising=is_promising))
 
     def _judge(self, attempt: Attempt, comparison: TimedPairs) -> None:
         logs, plan = comparison.logs, self.bench.probed.plan

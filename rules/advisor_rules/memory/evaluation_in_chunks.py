@@ -34,12 +34,12 @@ def evaluation_in_chunks(evidence: Evidence) -> Iterator[Problem]:
     working = overweight.working_bytes(["evaluation"])
     for call in overweight.weighing.calls if overweight.is_tight(["evaluation"]) else ():
         if call.rows_are_independent is not None and call.working_bytes > NOTABLE_SHARE * working:
-            shape = next(filter(None, call.shapes), None)
+            shape, size = next(filter(None, call.shapes), None), round(call.working_bytes * overweight.evaluation_scale)
             yield Problem(
                 site=call.site,
-                title=f"One call of the model in evaluation takes {in_words(call.working_bytes)}",
+                title=f"One call of the model in evaluation takes about {in_words(size)}",
                 evidence=[f"It is given a tensor of shape {shape}." if shape else "It is given all its input at once."],
-                cost=Cost(bytes=call.working_bytes),
+                cost=Cost(bytes=size),
                 fix=partial(_in_parts, evidence, call),
                 advice="Evaluate in smaller batches, and keep only what the metric needs of each.",
             )

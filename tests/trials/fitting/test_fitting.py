@@ -105,6 +105,22 @@ def test_a_script_that_overflows_the_card_trains_to_its_end_once_patched(stand_i
     assert run_plainly(project, env=card).stdout.endswith("done\n")
 
 
+WHOLE_SET = """
+    with torch.no_grad():
+        print(model(torch.linspace(0, 1, 999 * 400, device=device).view(999, 400, 1).expand(-1, -1, 16)).mean().item())
+print("""
+
+
+@pytest.mark.thorough
+def test_a_script_that_overflows_the_card_in_its_evaluation_gets_a_patch_too(stand_in, tmp_path):
+    script = PLAIN.replace("LENGTH", "4").replace("\nprint(", WHOLE_SET)
+    project, card = write(tmp_path / "project", script), stand_in | {"STUBCUDA_MIB": "44"}
+    report, said = check_and_apply(tmp_path, env=card)
+    assert report["recommended"]["rules"] == ["evaluation-in-chunks"], said
+    assert "OutOfMemoryError" in report["fit"]["died_of"] and "of their evaluation in 8 parts" in " ".join(said.split())
+    assert run_plainly(project, env=card).stdout.endswith("done\n")
+
+
 @pytest.mark.thorough
 def test_the_cpu_allocators_error_is_a_job_too(launcher, tmp_path):
     limit = """

@@ -284,3 +284,11 @@ def test_a_cheap_proof_and_a_measured_cost_come_before_a_dear_proof_and_a_bound(
     bench, bound = GivenBench(), replace(candidate("bound", 5), is_bound=True)
     searched(candidate("dear", 4, compile_seconds=5), bound, candidate("cheap", 2), bench=bench)
     assert bench.gated == ["cheap 2", "bound 5", "dear 4"]
+
+
+@pytest.mark.parametrize(("first", "state"), [(0.85, "kept"), (0.2, "rejected")])
+def test_one_disturbed_pair_does_not_cost_a_promising_fix(first, state):
+    bench = GivenBench()
+    spells = iter([1, 4 / first])
+    bench.chance = SimpleNamespace(gauss=lambda *_: next(spells, 1))
+    assert states(searched(candidate("large", 4), bench=bench)[0]) == {"large": state}
