@@ -16,7 +16,14 @@ from advisor.analysis.assumptions.features import (
 )
 from advisor.analysis.assumptions.sharing import readers_elsewhere
 from advisor.analysis.assumptions.tensors import CopyWillDo, NotChangedInPlace, may_be_a_weight
-from advisor.analysis.assumptions.weights import AllLayersUsed, GradientsUnread, InNoOptimizer, NotSwitched, TensorsKept
+from advisor.analysis.assumptions.weights import (
+    AllLayersUsed,
+    GradientsUnread,
+    InNoOptimizer,
+    NotSwitched,
+    TensorsKept,
+    WeightsKept,
+)
 from advisor.analysis.flow.expressions import index_key
 from advisor.analysis.flow.heap import is_loader
 from advisor.analysis.flow.library import MAY_COPY, is_optimizer, is_random
@@ -53,6 +60,7 @@ __all__ = [
     "Things",
     "Unhooked",
     "Use",
+    "WeightsKept",
     "Write",
     "after",
     "callbacks",

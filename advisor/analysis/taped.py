@@ -12,7 +12,7 @@ from advisor.analysis.recorded_calls import OPERATORS, called_name
 from advisor.model.base import Site
 from advisor.model.report import Cost
 from advisor.model.tape import TapedCall
-from advisor.patching.source import Declined, Source
+from advisor.patching.source import NEWLINE, Declined, Source
 
 SMALLEST_SHARE = 0.05
 VIEWS = {
@@ -32,6 +32,13 @@ REPEATABLE = {
     *(VIEWS | CASTS | ELEMENTWISE | REDUCTIONS | PRODUCTS),
     *("softmax", "log_softmax", "normalize", "layer_norm", "rms_norm", "cat", "stack", "max", "min", "argmax"),
     *("argmin", "cosine_similarity", "mse_loss", "l1_loss", "cross_entropy", "conv1d", "conv2d", "std", "var", "outer"),
+    *("cdist", "topk", "sort", "argsort", "gather", "index_select", "cumsum", "cumprod", "prod", "median", "quantile"),
+    *("tril", "triu", "diag", "diagonal", "trace", "flip", "roll", "repeat", "tile", "pad", "one_hot", "embedding"),
+    *("linalg_svdvals", "linalg_svd", "svd", "linalg_eigvalsh", "linalg_matrix_norm", "linalg_matrix_rank", "pdist"),
+    *("nll_loss", "kl_div", "smooth_l1_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "log2"),
+    *("interpolate", "avg_pool2d", "max_pool2d", "adaptive_avg_pool2d", "conv_transpose2d", "conv3d", "group_norm"),
+    *("pairwise_distance", "log_sigmoid", "elu", "sign", "round", "floor", "log10", "arange", "eye", "zeros", "ones"),
+    *("zeros_like", "ones_like", "fft_fft", "fft_rfft", "fft_fft2", "fft_rfft2", "cov", "corrcoef", "reciprocal"),
 }
 """Calls that draw no random numbers and change nothing, whatever mode a model is in."""
 OPERATOR_NAMES = OPERATORS | {cst.BitAnd: ("__and__",), cst.MatrixMultiply: ("matmul", "__matmul__", "__rmatmul__")}
@@ -71,10 +78,31 @@ class Taped:
         wanted = set(lines)
         return [call for call in self.calls if any(each.file == file and each.line in wanted for each in call.stack)]
 
+    def within(self, source: Source, node: cst.CSTNode) -> list[TapedCall]:
+        """The calls that this piece of code makes, itself or through other code."""
+        start, end = (_position(source, offset) for offset in source.span(node))
+
+        def is_inside(site: Site) -> bool:
+            """A `with` is left where its block ends, on the line of its header."""
+            return site.file == source.file and site.line >= start[0] and start < (site.call_end or start) <= end
+
+        # In `x + f(y)`, the sum ends where the call does.
+        last = source.span(node)[1]
+        inner = (each for each in source.find(cst.BaseExpression, node) if source.span(each)[1] == last)
+        outer = (each for each in source.ancestors(node) if each is not source.module and source.span(each)[1] == last)
+        around = {name for each in outer for name in _names(source, each)}
+        around -= {name for each in inner for name in _names(source, each)}
+        calls = (call for call in self.calls if any(map(is_inside, call.stack)))
+        return [call for call in calls if call.through or call.site.call_end != end or call.name not in around]
+
+    def made_by(self, source: Source, node: cst.BaseExpression) -> list[TapedCall]:
+        """The calls that a called layer or function makes, without those for its arguments."""
+        end = _position(source, source.span(node)[1])
+        return [call for call in self.within(source, node) if any(each.call_end == end for each in call.stack)]
+
     def written_as(self, source: Source, node: cst.CSTNode) -> TapedCall | None:
         """The call that this very expression makes."""
-        line, names = source.lines(node)[-1], _names(source, node)
-        end = line, len(source.text[source.line_start(line) : source.span(node)[1]].encode())
+        end, names = _position(source, source.span(node)[1]), _names(source, node)
         here = (call for call in self.calls if call.site.file == source.file and call.site.call_end == end)
         return next((call for call in here if not call.through and call.name in names), None)
 
@@ -120,6 +148,12 @@ def by_line(calls: Iterable[TapedCall]) -> Iterator[list[TapedCall]]:
 
 def shape_text(shape: list[int]) -> str:
     return " x ".join(f"{length:,}" for length in shape)
+
+
+def _position(source: Source, offset: int) -> tuple[int, int]:
+    """The line, and the column in bytes, as Python's code objects give them."""
+    line = len(NEWLINE.findall(source.text, 0, offset)) + 1
+    return line, len(source.text[source.line_start(line) : offset].encode())
 
 
 def _names(source: Source, node: cst.CSTNode) -> tuple[str, ...]:

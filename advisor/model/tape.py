@@ -44,7 +44,10 @@ class TapedCall(Record):
     zeroed_at: Site | None = None
     """Where its result was multiplied by zero."""
     is_constant: bool = True
-    """Its results were the same in every step, needed no gradient and were not written into."""
+    """Its results were the same in every step, needed no gradient and were not written into. For a call that writes,
+    that is said of what was next read from the tensor."""
+    varies: bool = False
+    """Its results differed between steps, or needed a gradient."""
     grows: int = 0
     """Calls in a row, within one step, that took the result of the call before."""
 

@@ -93,3 +93,18 @@ def test_a_write_matters_only_while_the_other_side_is_in_use(tmp_path, step, wil
 )
 def test_a_batch_that_is_changed_on_the_host(tmp_path, step, is_unchanged):
     assert holds(tmp_path, NotChangedInPlace, "images", step) == is_unchanged
+
+
+@pytest.mark.parametrize(
+    ("step", "is_safe"),
+    [
+        ("Pair(conv.bias, uploaded).first.zero_()", True),
+        ("Pair(conv.bias, uploaded).second.zero_()", False),
+        ("a, b = Pair(conv.bias, second=uploaded); b.zero_()", False),
+        ("Pair(conv.bias, None)._replace(second=uploaded).second.zero_()", False),
+        ("Pair._make([uploaded, None])._asdict()['first'].zero_()", False),
+    ],
+)
+def test_the_fields_of_a_named_tuple_are_told_apart(tmp_path, step, is_safe):
+    pair = "from typing import NamedTuple\nclass Pair(NamedTuple):\n    first: object\n    second: object"
+    assert holds(tmp_path, NotChangedInPlace, "images.to(device)", step, pair) is is_safe

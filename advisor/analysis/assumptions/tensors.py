@@ -16,10 +16,14 @@ class NotChangedInPlace(Assumption):
     """Nothing writes into what this expression gives, whether by another name, a view or a function."""
 
     tensor: Place
+    but_for: tuple[cst.CSTNode, ...] = ()
+    """The statements that build it."""
 
     def breaches(self, program: Program) -> Iterator[str]:
         held = _whole_batches(program.things(self.tensor.node))
         for write in _in_place(program):
+            if any(each in self.but_for for each in write.source.ancestors(write.node)):
+                continue
             if is_within(write.owners, held) or (not held and program.is_foreign(write.owners)):
                 yield f"{write.site} may change `{self.tensor.source.code(self.tensor.node)}` in place"
 

@@ -8,10 +8,11 @@ import libcst as cst
 from advisor.analysis.assumptions.assumption import Assumption
 from advisor.analysis.flow.library import is_layer, is_optimizer, last_part
 from advisor.analysis.flow.periods import Period, function_of, is_conditional
-from advisor.analysis.flow.program import Program
+from advisor.analysis.flow.program import Program, is_within
 from advisor.analysis.flow.things import NONE, LibraryCall, Place, Thing, Things, Use, Write
 
 GRADIENT_ATTRIBUTES = ("grad", "_grad", "register_hook", "register_post_accumulate_grad_hook")
+LOADS_WEIGHTS = ("load_state_dict", "update_parameters", "reset_parameters", "apply")
 BACKWARD_HOOKS = ("register_backward_hook", "register_full_backward_hook", "register_full_backward_pre_hook")
 
 
@@ -74,6 +75,22 @@ class NotSwitched(AboutWeights):
         for at in places:
             if (self.period is None or at in self.period) and self._may_be(program, at.owners):
                 yield f"{at.site} may change or depend on whether `{self.name}` is frozen"
+
+
+@dataclass(frozen=True)
+class WeightsKept(Assumption):
+    """Nothing writes into these modules or tensors, or loads other values into them."""
+
+    name: str
+    weights: Things
+    period: Period
+
+    def breaches(self, program: Program) -> Iterator[str]:
+        zone = program.inside(self.weights)
+        writes = (each for each in program.writes if each.name != "requires_grad" and is_within(each.owners, zone))
+        loads = (each for each in program.uses(*LOADS_WEIGHTS) if program.overlap(each.owners, self.weights))
+        places: list[Place] = [*writes, *loads]
+        return (f"{at.site} may change the weights of `{self.name}`" for at in places if at in self.period)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from advisor.analysis.flow.library_calls import LibraryCalls
 from advisor.analysis.flow.things import ANY, Arguments, Function, Place, Thing, Things
 
 RETURNED = "<returned>"
+OF_NAMED_TUPLES = ("_replace", "_asdict", "_make")
 CALLABLE = ("function", "method", "partial", "class", "instance", "made")
 
 
@@ -36,6 +37,9 @@ class Calls:
 
     def call_method(self, at: Place, owners: Things, name: str, given: Arguments) -> set[Thing]:
         own, foreign = set[Thing](), set[Thing]()
+        tuples = {each for each in owners if name in OF_NAMED_TUPLES and self._is_a_named_tuple(each)}
+        if tuples:
+            return self._call_named_tuples(tuples, name, given) | self.call_method(at, owners - tuples, name, given)
         for owner in owners:
             members = self.heap.attribute([owner], name)
             wrapped = self.heap.get((owner, GIVEN))
@@ -52,6 +56,23 @@ class Calls:
                 self._enter(at, method, given)
         found = self.call(at, own, given)
         return found | self.library.method(at, foreign, name, given) if foreign else found
+
+    def _is_a_named_tuple(self, thing: Thing) -> bool:
+        return thing.kind in ("instance", "class") and bool(self.classes.fields(thing.node))
+
+    def _call_named_tuples(self, tuples: Things, name: str, given: Arguments) -> set[Thing]:
+        instances = {each._replace(kind="instance") for each in tuples}
+        if name == "_asdict":
+            return {Thing("attributes", "", None, each) for each in instances}
+        for each in instances:
+            self._fill_fields(each, Arguments(rest=self.heap.items(given.all)) if name == "_make" else given)
+        return instances
+
+    def _fill_fields(self, instance: Thing, given: Arguments) -> None:
+        """Taken for a library's object, each field could be any other, and large projects would never settle."""
+        for index, field in enumerate(self.classes.fields(instance.node)):
+            self.heap.put(instance, field, given.at(index, field))
+            self.heap.put_item(instance, str(index), given.at(index, field))
 
     def with_properties(self, at: Place, found: Things, assigned: Things | None = None) -> Things:
         """Reading or setting a property is a call."""
@@ -75,7 +96,9 @@ class Calls:
             instance = instance_of(callee.node)
             constructors = self.heap.members(self.classes.lineage[callee.node], "__init__", bound=True)
             self.call(at, constructors, given)
-            if not self.classes.declares(callee.node, "__init__"):
+            if self.classes.fields(callee.node):
+                self._fill_fields(instance, given)
+            elif not self.classes.declares(callee.node, "__init__"):
                 self.library.construct(at, instance, given)
             return {instance}
         if callee.kind == "partial" and isinstance(callee.node, cst.Call):

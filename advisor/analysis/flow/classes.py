@@ -8,6 +8,8 @@ from advisor.analysis.flow.library import last_part
 from advisor.analysis.flow.things import Thing
 from advisor.patching.source import Source
 
+NAMED_TUPLE = "typing.NamedTuple"
+
 
 class Classes:
     """A base is matched by its name, so classes that share one all count."""
@@ -36,7 +38,15 @@ class Classes:
 
     def library_bases(self, node: cst.CSTNode | None) -> list[str]:
         bases = (base for each in self.lineage[node] for base in self._bases(each) if not self._own(base, each))
-        return [base for base in bases if base not in ("object", "abc.ABC")]
+        return [base for base in bases if base not in ("object", "abc.ABC", NAMED_TUPLE)]
+
+    def fields(self, node: cst.CSTNode | None) -> list[str]:
+        """Of a `NamedTuple`, in their order."""
+        for each in self.lineage[node]:
+            if NAMED_TUPLE in self._bases(each):
+                source = self._sources[each]
+                return [source.code(a.target) for a in source.find(cst.AnnAssign, each) if source.scope(a) is each]
+        return []
 
     def instances(self, node: cst.CSTNode | None) -> set[Thing]:
         """What `self` may be in a method of the class."""

@@ -42,6 +42,7 @@ class Taping(Collector[Tape]):
         self._places: dict[tuple[Any, ...], int] = {}
         self._first_inputs: dict[int, list[Any]] = {}
         self._last_step: dict[int, int] = {}
+        self._writers_were_read: dict[int, bool] = {}
         self._step = 0
         self._reach: Reach | None = None
 
@@ -82,6 +83,7 @@ class Taping(Collector[Tape]):
         unused = Counter(each.place for each in self._reach.results if not each.is_used) if self._reach else Counter()
         for place, call in enumerate(self.calls):
             call.unused = unused[place]
+            call.is_constant &= self._writers_were_read.get(place, True) and not call.varies
         constant = [each for each in self.returns.places.values() if each.is_constant]
         return Tape(calls=self.calls, returns=constant)
 
@@ -119,8 +121,10 @@ class Taping(Collector[Tape]):
         call, writes = self.calls[place], _writes(name, kwargs) and bool(inputs)
         result = Result(place, call, [] if _is_times_zero(name, args) else sources, self._step)
         reach.results.append(result)
-        self._count(result, sources, inputs, outputs, seconds)
-        if writes and held[0]:
+        self._count(result, sources, inputs, seconds)
+        if self.in_step:
+            self._compare(result, writes, inputs, held, outputs)
+        if writes and held[0] and held[0].place not in self._writers_were_read:
             held[0].call.is_constant = False
         lasts = (writes and not (held[0] and held[0].step == self._step)) or "out" in kwargs
         if lasts or self._is_in_a_custom_function() or name.startswith(HAVE_EFFECTS) or not (outputs or writes):
@@ -134,9 +138,7 @@ class Taping(Collector[Tape]):
             else:
                 reach.put(result, memory)
 
-    def _count(
-        self, result: Result, sources: list[Result], inputs: list[Any], outputs: list[Any], seconds: float
-    ) -> None:
+    def _count(self, result: Result, sources: list[Result], inputs: list[Any], seconds: float) -> None:
         call, place = result.call, result.place
         call.calls, call.calls_in_steps, call.seconds = (
             call.calls + 1,
@@ -155,7 +157,21 @@ class Taping(Collector[Tape]):
         if self.in_step:
             call.steps += self._last_step.get(place) != self._step
             self._last_step[place] = self._step
-            call.is_constant = call.is_constant and self.sameness.holds(place, outputs)
+
+    def _compare(
+        self, result: Result, writes: bool, inputs: list[Any], held: list[Result | None], outputs: list[Any]
+    ) -> None:
+        """A tensor that is filled piece by piece is compared when it is read."""
+        call = result.call
+        if writes:
+            self._writers_were_read.setdefault(result.place, False)
+            call.varies |= not (held[0] and held[0].step == self._step)
+        else:
+            call.varies = call.varies or not self.sameness.holds(result.place, outputs)
+        for writer, tensor in list(zip(held, inputs, strict=True))[writes:4]:
+            if writer and writer.place in self._writers_were_read and not writer.call.varies:
+                self._writers_were_read[writer.place] = True
+                writer.call.varies = not self.sameness.holds((writer.place, result.place), [tensor])
 
     def _place(self, name: str, args: Any, kwargs: dict[str, Any], inputs: list[Any], outputs: list[Any]) -> int | None:
         """None for a call that the script did not cause."""

@@ -48,7 +48,10 @@ def change(before: Sketch, after: Sketch) -> Sketch:
 
 
 def local(tensor: Any) -> Any:
-    """This rank's part of a sharded tensor."""
+    """This rank's part of a sharded tensor, and all the rows of one that `vmap` shows one row of."""
+    transforms = sys.modules["torch"]._C._functorch
+    while is_tensor(tensor) and transforms.is_functorch_wrapped_tensor(tensor):
+        tensor = transforms.get_unwrapped(tensor)
     return getattr(tensor, "_local_tensor", tensor)
 
 

@@ -15,31 +15,15 @@ from advisor.analysis import (
     Program,
     Things,
     Unhooked,
+    WeightsKept,
     after,
     during,
     is_loader,
-    is_within,
 )
 from advisor.engine import Declined, Evidence
 from advisor.model.recording import Loader
 from advisor.model.samples import FrozenCall, FrozenPart
 from advisor_rules.data._datasets import has_unseen_choice, is_built_repeatedly, seen_to_change, stays_as_built
-
-LOADS_WEIGHTS = ("load_state_dict", "update_parameters", "reset_parameters", "apply")
-
-
-@dataclass(frozen=True)
-class WeightsKept(Assumption):
-    name: str
-    weights: Things
-    period: Period
-
-    def breaches(self, program: Program) -> Iterator[str]:
-        zone = program.inside(self.weights)
-        writes = (each for each in program.writes if each.name != "requires_grad" and is_within(each.owners, zone))
-        loads = (each for each in program.uses(*LOADS_WEIGHTS) if program.overlap(each.owners, self.weights))
-        places: list[Place] = [*writes, *loads]
-        return (f"{at.site} may change the weights of `{self.name}`" for at in places if at in self.period)
 
 
 @dataclass(frozen=True)

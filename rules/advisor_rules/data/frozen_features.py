@@ -6,7 +6,7 @@ from functools import partial
 
 import libcst as cst
 
-from advisor.analysis import Assumption, Place, Unhooked, require
+from advisor.analysis import Assumption, Place, Unhooked, WeightsKept, require
 from advisor.engine import Declined, Edit, Evidence, Fix, NotApplicable, Problem, Site, rule
 from advisor.model.recording import Loader
 from advisor.model.samples import FrozenCall, FrozenPart
@@ -120,7 +120,7 @@ def _is_updated(evidence: Evidence, call: FrozenCall) -> bool:
         model = _model(evidence, call.parts[0].stack[0], call.is_direct)
         things = evidence.program.things(model.node)
         is_the_part = not call.parts[0].path or call.parts[0].stack != call.stack
-        return is_the_part and not _frozen_guards.WeightsKept("", things, evidence.training).holds(evidence.program)
+        return is_the_part and not WeightsKept("", things, evidence.training).holds(evidence.program)
     return False
 
 

@@ -4,6 +4,7 @@ from functools import partial
 import libcst as cst
 
 from advisor.analysis import NeverPasses, NeverUses, frameworks, variables
+from advisor.analysis.taped import CASTS, VIEWS, Taped
 from advisor.engine import Declined, Edit, Evidence, Fix, NotApplicable, Problem, rule
 from advisor.patching import Source, argument, edits, literal_key, method_name
 from advisor_rules.sequences._positions import Head, Positions
@@ -11,6 +12,8 @@ from advisor_rules.sequences._shares import SMALLEST_SHARE, model_share, spare_c
 from advisor_rules.sequences._trainer import trainer_call
 
 MOST_LABELLED = 0.5
+SHAPING = {*VIEWS, *CASTS, "add", "mul", "div", "masked_fill", "cat", "stack"}
+SCORING = ("entropy", "softmax", "logsumexp", "loss", "gather", "sigmoid")
 PICKS = ("topk", "sort", "argsort", "kthvalue", "quantile")
 HELPER = '''\
 def {name}(labels):
@@ -31,7 +34,7 @@ class {name}({base}):
         return super().compute_loss(model, {{**inputs, **extra}}, return_outputs, **kwargs)"""
 
 
-@rule("unlabelled-logits", "Logits are computed where there is no label", needs=[Positions.name])
+@rule("unlabelled-logits", "Logits are computed where there is no label", needs=[Positions.name, "tape"])
 def unlabelled_logits(evidence: Evidence) -> Iterator[Problem]:
     """The last layer of a language model scores the whole vocabulary at every position, and is often its largest.
     Where the loss ignores a position, as in a prompt or an unmasked token, those scores are thrown away.
@@ -53,7 +56,7 @@ def unlabelled_logits(evidence: Evidence) -> Iterator[Problem]:
     ]
     if not heads:
         raise NotApplicable("no model was trained to score many classes")
-    for head in (each for each in heads if each.selects or not _may_pick_by_score(evidence)):
+    for head in (each for each in heads if each.selects or _are_logits(evidence, each)):
         padded = (each for each in wasteful_inputs(evidence) if not each.reaches_loss)
         in_use = 1 - max(map(spare_columns, padded), default=0)
         labelled = head.rows_with_gradient / head.rows
@@ -76,9 +79,14 @@ def unlabelled_logits(evidence: Evidence) -> Iterator[Problem]:
             )
 
 
-def _may_pick_by_score(evidence: Evidence) -> bool:
-    """A loss on the hardest positions needs the logits of all of them."""
-    return any(each.name in PICKS and each.calls_in_steps for each in evidence.survey.operations)
+def _are_logits(evidence: Evidence, head: Head) -> bool:
+    """A wide layer that feeds an activation is no head. A loss on the hardest positions needs all their logits."""
+    taped = Taped(evidence)
+    layers = (each for each in taped.calls if each.name == "linear" and each.output and each.output.shape == head.shape)
+    ends = [end for each in layers for end in taped.onward(each, lambda call: call.name in SHAPING)[1]]
+    if ends and not any(word in end.name for end in ends for word in SCORING):
+        return False
+    return not any(each.name in PICKS and each.calls_in_steps for each in evidence.survey.operations)
 
 
 def _select(evidence: Evidence, head: Head) -> Fix:

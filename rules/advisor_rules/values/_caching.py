@@ -1,6 +1,6 @@
 """Puts a cache on a function whose result depends on its plain arguments alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import libcst as cst
@@ -90,7 +90,7 @@ def _assumptions(evidence: Evidence, function: Function) -> Iterator[Assumption]
     if node.name.value == "forward" or not seen <= {each.node for each in program.callers(node)}:
         raise Declined(f"`{function.name}` is called indirectly")
     yield SAME_EVERYWHERE
-    yield from _purity(evidence, source, node, [])
+    yield from purity(evidence, source, node)
 
 
 def _require_plain_inputs(function: Function) -> None:
@@ -104,8 +104,12 @@ def _require_plain_inputs(function: Function) -> None:
             raise Declined(f"`{function.name}` reads `{name}`, which is not a plain value that a cache can be keyed on")
 
 
-def _purity(
-    evidence: Evidence, source: Source, node: cst.FunctionDef, outer: list[cst.FunctionDef]
+def purity(
+    evidence: Evidence,
+    source: Source,
+    node: cst.FunctionDef,
+    outer: Sequence[cst.FunctionDef] = (),
+    may_read_globals: bool = True,
 ) -> Iterator[Assumption]:
     if node in outer or any(source.find(kind, node) for kind in (cst.Global, cst.Nonlocal, cst.Yield)):
         raise Declined(f"`{node.name.value}` does more than compute a result")
@@ -120,16 +124,20 @@ def _purity(
         elif name.value in own or name.value in ("True", "False", "None", *PURE_BUILTINS):
             continue
         elif helpers := [each for each in source.find(cst.FunctionDef) if {each} == {t.node for t in things}]:
-            yield from _purity(evidence, source, helpers[0], [*outer, node])
+            yield from purity(evidence, source, helpers[0], [*outer, node], may_read_globals=False)
         elif name.value in source.imports:
             if not f"{source.imports[name.value]}.".startswith(PURE_PACKAGES):
                 raise Declined(f"`{node.name.value}` uses `{name.value}`, which may give another value later")
         elif isinstance(parent, cst.Call) and parent.func is name:
             raise Declined(f"`{name.value}` at {source.site(name)} may do more than compute a value")
-        elif outer:
+        elif not may_read_globals:
             raise Declined(f"`{node.name.value}` reads `{name.value}`, which may change")
         else:
             yield SetOnce(Place(source, name))
+    refuse_draws_and_files(source, node)
+
+
+def refuse_draws_and_files(source: Source, node: cst.CSTNode) -> None:
     for call in source.find(cst.Call, node):
         called = source.qualified(call.func) or method_name(call) or ""
         if is_random(called) or called.rpartition(".")[2].startswith(IMPURE):

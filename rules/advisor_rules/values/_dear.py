@@ -1,17 +1,19 @@
 """One place at which an operator has a cheaper equal, and what its rewrites share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import libcst as cst
 
 from advisor.analysis import Assumption, CallsTorch, NeverUses, Place, require
 from advisor.analysis.recorded_calls import operands
-from advisor.analysis.variables import changed_in, definition, names_in, number, readers
+from advisor.analysis.taped import Taped
+from advisor.analysis.variables import changed_in, definition, number, only_part, readers
 from advisor.engine import Declined, Edit, Evidence, Fix
 from advisor.model.tape import TapedCall
-from advisor.patching import Source, argument, edits
+from advisor.patching import Source, Statement, argument, edits
 
+LARGE, MANY_TIMES = 100_000, 8
 NO_AUTOCAST = NeverUses((".autocast",), "would run the new product with fewer bits")
 
 
@@ -62,6 +64,12 @@ def with_helper(source: Source, name: str, template: str) -> tuple[str, list[Edi
     return name, [*imports, *edits.after_imports(source, f"\n{code}\n")]
 
 
+def is_made_by(taped: Taped, source: Source, node: cst.CSTNode, call: TapedCall) -> bool:
+    """One expression makes a call for each stack that leads to it."""
+    made = taped.written_as(source, node)
+    return made is not None and (made.site, made.name) == (call.site, call.name)
+
+
 def axis_of(source: Source, call: cst.Call, rank: int) -> int:
     """The one axis that a reduction removes, as it is written."""
     given, rest = argument(call, "dim") or argument(call, "axis"), operands(source, call)[1:]
@@ -85,7 +93,7 @@ class Inlining:
             node = assignment.value
         return node
 
-    def replace(self, code: str, kept: list[cst.BaseExpression]) -> Rewritten:
+    def replace(self, code: str, kept: Sequence[cst.CSTNode]) -> Rewritten:
         """`kept` are the parts of the old code that the new code repeats."""
         source, last = self.source, self.source.statement(self.root)
         removed = [source.statement(each) for each in self.passed]
@@ -94,11 +102,20 @@ class Inlining:
             if others := [each for each in readers(source, source.statement(assignment), name) if each not in uses]:
                 raise Declined(f"`{name}` is also read at {source.site(others[0])}")
         siblings = source.siblings(last)
-        between = siblings[min(map(siblings.index, (*removed, last))) : siblings.index(last)]
-        inputs = {name for each in kept for name in names_in(source, each)}
-        if changed := inputs & changed_in(source, (each for each in between if each not in removed)):
-            raise Declined(f"`{min(changed)}` changes before {source.site(self.root)}")
+        for part in kept:
+            self._require_the_same_value(part, siblings[siblings.index(source.statement(part)) : siblings.index(last)])
         calls = [call for part in (self.root, *self.passed) for call in source.find(cst.Call, part)]
         replaced = [call for call in calls if not any(call in source.find(cst.Call, each) for each in kept)]
         changes = [*edits.remove_statements(source, removed), *edits.replace(source, self.root, code)]
         return Rewritten(changes, [CallsTorch(Place(source, call)) for call in replaced])
+
+    def _require_the_same_value(self, part: cst.CSTNode, passed: list[Statement]) -> None:
+        """The part moves past these statements, and those of them that were looked through go away."""
+        source, named = self.source, (self.source.find(kind, part) for kind in (cst.Name, cst.Attribute))
+        inputs = {source.code(each) for found in named for each in found}
+        staying = (each for each in passed if only_part(each) not in self.passed)
+        if changed := inputs & changed_in(source, staying):
+            raise Declined(f"`{min(changed)}` changes before {source.site(self.root)}")
+        for name in source.find(cst.Name, part):
+            if source.mentions(name.value, name) and definition(source, name) in self.passed:
+                raise Declined(f"`{name.value}` is also read at {source.site(name)}")

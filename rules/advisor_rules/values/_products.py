@@ -66,7 +66,7 @@ def coordinate_products(taped: Taped) -> Iterator[Dear]:
 
 def _compress(taped: Taped, call: TapedCall) -> Rewritten:
     source, node = taped.expression(call)
-    factors = None if call.through else _factors(source, node)
+    factors = None if call.through else factors_of(source, node)
     if not factors or source.has_name("SparseProduct"):
         raise Declined(f"the product at {call.site} is made by other code")
     name, helper = with_helper(source, "sparse_product", SPARSE_PRODUCT)
@@ -103,7 +103,7 @@ def _convolve_rows(taped: Taped, call: TapedCall) -> Rewritten:
 def diagonals(taped: Taped) -> Iterator[Dear]:
     for call in taped.calls:
         takers = taped.takers(call)
-        shape = call.output.shape if call.output and call.name in MATRIX_PRODUCTS else []
+        shape = call.output.shape if call.output and call.name in (*MATRIX_PRODUCTS, "einsum") else []
         is_large = len(shape) >= 2 and min(shape[-2:]) >= SMALLEST_SIDE
         if is_large and takers and all(each.name in ("diag", "diagonal", "trace") for each in takers):
             yield Dear(
@@ -119,7 +119,7 @@ def _only_the_diagonal(taped: Taped, product: TapedCall, taker: TapedCall) -> Re
     source, node = taped.expression(taker)
     inlining, shape = Inlining(source, node), product.output.shape if product.output else []
     given = operands(source, node) if isinstance(node, cst.Call) and not any(a.keyword for a in node.args) else []
-    factors = _factors(source, inlining.value(given[0])) if len(given) == 1 else None
+    factors = factors_of(source, inlining.value(given[0])) if len(given) == 1 else None
     if not factors or taker.through or len(shape) != 2 or shape[0] != shape[1]:
         raise Declined(f"{taker.site} does not take the main diagonal of a square product")
     name, helper = with_helper(source, "diagonal_of_product", DIAGONAL)
@@ -160,7 +160,7 @@ def inverses(taped: Taped) -> Iterator[Dear]:
 
 def _solve(taped: Taped, product: TapedCall) -> Rewritten:
     source, node = taped.expression(product)
-    inlining, factors = Inlining(source, node), _factors(source, node)
+    inlining, factors = Inlining(source, node), factors_of(source, node)
     inverse = inlining.value(factors[0]) if factors else None
     is_on_the_left = isinstance(inverse, cst.Call) and called_name(source, inverse) in ("inverse", "inv")
     if not (factors and isinstance(inverse, cst.Call) and is_on_the_left) or len(product.inputs[0].shape) != 2:
@@ -171,7 +171,7 @@ def _solve(taped: Taped, product: TapedCall) -> Rewritten:
     return Rewritten([*imports, *rewritten.edits], [*rewritten.assumes, NO_AUTOCAST])
 
 
-def _factors(source: Source, node: cst.BaseExpression) -> list[cst.BaseExpression] | None:
+def factors_of(source: Source, node: cst.BaseExpression) -> list[cst.BaseExpression] | None:
     if isinstance(node, cst.BinaryOperation) and isinstance(node.operator, cst.MatrixMultiply):
         return [node.left, node.right]
     if isinstance(node, cst.Call) and called_name(source, node) in MATRIX_PRODUCTS:

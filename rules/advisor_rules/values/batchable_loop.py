@@ -22,11 +22,12 @@ def batchable_loop(evidence: Evidence) -> Iterator[Problem]:
     A loop over rows or cells pays that in every iteration, where one call on the whole tensor would pay it once.
 
     **Fix.** The loop's body becomes a function, and `torch.vmap` runs it for all iterations at once. That covers
-    loops over `range` that write a cell, append to a list or add to a sum. Class: `rounding`.
+    comprehensions, and loops over `range` or over the rows of tensors that write a cell, count in one, append to a
+    list or add to a sum. Class: `rounding`.
 
-    **Assumes** that the functions in the body are torch's.
+    **Assumes** that the functions in the body are torch's, and that its layers have no hooks.
 
-    **Refused** where the body branches, calls a layer or other code, draws random numbers, or reads what it writes.
+    **Refused** where the body branches, calls other code of yours, draws random numbers, or reads what it writes.
 
     **Left alone** where an iteration takes the result of the one before, as in a recurrent network, and where the loop
     reads single values into Python, which is the `host-sync` rule's concern.
@@ -34,7 +35,7 @@ def batchable_loop(evidence: Evidence) -> Iterator[Problem]:
     taped = Taped(evidence)
     for (source, loop), calls in _loops(taped).items():
         lines = [(source.file, line) for line in source.lines(loop)]
-        under = taped.under(source.file, source.lines(loop))
+        under = taped.within(source, loop.body if isinstance(loop, cst.For) else loop.elt)
         if _is_recurrent(taped, under) or any(call.name in READS for call in under):
             continue
         if cost := cost_of_lines(evidence, lines):
@@ -53,11 +54,11 @@ def batchable_loop(evidence: Evidence) -> Iterator[Problem]:
             )
 
 
-def _loops(taped: Taped) -> dict[tuple[Source, cst.For], list[TapedCall]]:
+def _loops(taped: Taped) -> dict[tuple[Source, cst.For | cst.BaseSimpleComp], list[TapedCall]]:
     """The outermost loops within a step or an evaluation batch that make small calls again and again."""
     plan = taped.evidence.plan
     own = {(loop.site.file, loop.site.line) for loop in plan.loops.values() if loop.site and loop.role != "inner"}
-    loops = defaultdict(list)
+    loops: dict[tuple[Source, cst.For | cst.BaseSimpleComp], list[TapedCall]] = defaultdict(list)
     for call in taped.calls:
         repeats = call.calls_in_steps / call.steps if call.steps else call.calls / 4
         is_small = call.output and call.output.size <= SMALL_RESULT
@@ -69,6 +70,10 @@ def _loops(taped: Taped) -> dict[tuple[Source, cst.For], list[TapedCall]]:
             if inner and isinstance(inner[-1], cst.For):
                 loops[source, inner[-1]].append(call)
                 break
+            node = next(iter(source.expressions_at(site)[-1:]), None)
+            if node and not inner and (comprehension := source.enclosing(node, cst.ListComp, cst.GeneratorExp)):
+                loops[source, comprehension].append(call)
+                break
     return {key: calls for key, calls in loops.items() if any(call.name not in VIEWS for call in calls)}
 
 
@@ -76,7 +81,7 @@ def _is_recurrent(taped: Taped, calls: list[TapedCall]) -> bool:
     """Whether a result comes back to the call that made it, other than by being collected."""
     inside = {id(call) for call in calls}
     for call in calls:
-        if call.name not in ("add", "add_", "__setitem__", "cat"):
+        if call.name not in ("add", "add_", "sub", "sub_", "__setitem__", "cat"):
             reached, _ = taped.onward(call, lambda each: id(each) in inside)
             if call.name != "__getitem__" and any(each is call for step in reached for each in taped.takers(step)):
                 return True

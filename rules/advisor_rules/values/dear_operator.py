@@ -3,7 +3,7 @@ from functools import partial
 
 from advisor.analysis.taped import Taped
 from advisor.engine import Evidence, Problem, rule
-from advisor_rules.values import _dense_targets, _products, _temporaries
+from advisor_rules.values import _broadcasts, _dense_targets, _products, _slow_forms, _temporaries, _wasted_rows
 from advisor_rules.values._dear import Dear, as_one_fix
 
 KINDS = (
@@ -12,7 +12,11 @@ KINDS = (
     _products.diagonals,
     _products.inverses,
     _dense_targets.dense_targets,
-    _temporaries.broadcasts,
+    _wasted_rows.products_with_zeros,
+    _wasted_rows.dropped_rows,
+    _broadcasts.broadcasts,
+    _slow_forms.norms_across_rows,
+    _slow_forms.slices_in_a_loop,
     _temporaries.collected_outputs,
     _temporaries.growing_concatenations,
 )
@@ -27,7 +31,13 @@ def dear_operator(evidence: Evidence) -> Iterator[Problem]:
 
     | Seen | Written in its place |
     | --- | --- |
-    | Squared distances from a broadcast difference | A matrix product, in float64 so that nothing cancels |
+    | Distances from a broadcast difference | A matrix product, in float64 so that nothing cancels |
+    | Cosine similarities of all pairs | A product of the normalised rows |
+    | A product with a one-hot or a diagonal matrix | A look-up, or a scaling of rows |
+    | A linear layer of whose rows few are taken | The layer on those rows |
+    | On a CPU, a norm along an axis that is not the last | The root of a sum of squares |
+    | A slice of a large tensor in each iteration of a loop | One `unbind` before the loop |
+    | `cat` in a loop | A list, and one `cat` after the loop |
     | A broadcast product that is summed, as of one-hot rows | `einsum` |
     | The diagonal of a matrix product | The sums of the rows' products |
     | An inverse that is multiplied | `linalg.solve` |
@@ -39,7 +49,7 @@ def dear_operator(evidence: Evidence) -> Iterator[Problem]:
     **Assumes** that the functions are torch's, that autocast would not take over a new product, and that a replaced
     layer has no hooks. The helpers for sparse products and convolutions test their inputs, and fall back.
 
-    **Refused** where other code reads the large temporary. `cat` in a loop is reported without a patch.
+    **Refused** where other code reads the large temporary.
     """
     taped, taken = Taped(evidence), set[int]()
     for kind in KINDS:

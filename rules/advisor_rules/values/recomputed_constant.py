@@ -1,15 +1,17 @@
+import contextlib
 from collections.abc import Iterator
 from functools import partial
 
 import libcst as cst
 
 from advisor.analysis.line_costs import step_share
-from advisor.analysis.taped import CASTS, VIEWS, Line, Taped, by_line, cost_of_lines, line_of, shape_text
-from advisor.engine import Evidence, Problem, Site, rule
+from advisor.analysis.taped import CASTS, VIEWS, Line, Taped, cost_of_lines, line_of, shape_text
+from advisor.engine import Cost, Declined, Evidence, Fix, Problem, Site, rule
 from advisor.model.tape import Returned, TapedCall
-from advisor_rules.values import _caching
+from advisor_rules.values import _caching, _remembering
+from advisor_rules.values._constant_slice import slice_around
 
-FEWEST_STEPS = 3
+FEWEST_STEPS, FEWEST_VALUES = 3, 64
 ALLOCATIONS = ("zeros", "ones", "empty", "full", "new_")
 ADVICE = "Compute it once, before the loop or in a cache that is keyed on what it reads."
 
@@ -19,14 +21,15 @@ def recomputed_constant(evidence: Evidence) -> Iterator[Problem]:
     """A mask, a position table or a frozen encoding of fixed inputs comes out the same in every step, and has to be
     computed only once.
 
-    **Fix.** `functools.lru_cache` on the function that builds it, so that other arguments still give another value.
-    Checkpoint keys stay as they are. Class: `exact`.
+    **Fix.** A function that builds it from plain values gets `functools.lru_cache`, so that other arguments still give
+    another value. Any other code that builds it moves into a function of its own, whose arguments are what the code
+    reads. Where those are tensors or layers, the cache also looks whether they were written to. Checkpoint keys stay
+    as they are. Class: `exact`.
 
-    **Assumes** that nothing writes into the result, and that each global or attribute which the function reads is set
-    by one line.
+    **Assumes** that nothing writes into the result, that no optimizer trains what it is made from, and that each global
+    or attribute which a cached function reads is set by one line.
 
-    **Refused** where the function takes a tensor or another object that can change, may draw random numbers, or does
-    anything besides computing its result. A value that is built in the middle of other code gets no patch.
+    **Refused** where the code may draw random numbers, or does anything besides computing its result.
     """
     taped, functions = Taped(evidence), _constant_functions(evidence)
     inside = {line for function in functions for line in function.lines}
@@ -45,28 +48,68 @@ def recomputed_constant(evidence: Evidence) -> Iterator[Problem]:
                 for each in dear
             ],
             cost=evidence.cost(share),
-            fix=partial(_caching.cache_all, evidence, dear),
+            fix=partial(_cache_or_remember, taped, dear),
             advice=ADVICE,
         )
-    constant = (call for call in taped.calls if _is_constant(call) and inside.isdisjoint(map(line_of, call.stack)))
-    for calls in by_line(constant):
-        dearest = max(calls, key=lambda call: call.seconds)
-        if (cost := taped.cost(calls)) and dearest.output:
-            shape = shape_text(dearest.output.shape)
+    constant = (c for c in taped.calls if _is_constant(taped, c) and inside.isdisjoint(map(line_of, c.stack)))
+    taken = set[int]()
+    for seed in sorted(constant, key=lambda call: -call.seconds):
+        if id(seed) in taken:
+            continue
+        calls, cost = _extent(taped, seed)
+        taken |= {id(seed), *map(id, calls)}
+        if cost:
+            shape = shape_text((seed.output or seed.inputs[0]).shape)
+            made = f"`{seed.name}` gave" if seed.output else "It filled in"
             yield Problem(
-                site=dearest.site,
-                title="This line computes the same value in every step",
-                evidence=[f"`{dearest.name}` gave the same {shape} values in all {dearest.steps} watched steps."],
+                site=seed.site,
+                title="This code computes the same value in every step",
+                evidence=[f"{made} the same {shape} values in all {seed.steps} watched steps."],
                 cost=cost,
+                fix=partial(_remembering.remember, taped, seed),
                 advice=ADVICE,
             )
 
 
-def _is_constant(call: TapedCall) -> bool:
-    """A few numbers may well be equal by chance."""
+def _extent(taped: Taped, seed: TapedCall) -> tuple[list[TapedCall], Cost | None]:
+    """Whole statements count with the time of their plain Python too."""
+    with contextlib.suppress(Declined):
+        cut = slice_around(taped, seed)
+        calls = [call for part in cut.parts for call in taped.within(cut.source, part)]
+        lines = [(cut.source.file, line) for each in cut.statements for line in cut.source.lines(each)]
+        costs = filter(None, (taped.cost(calls), cost_of_lines(taped.evidence, lines) if lines else None))
+        return calls, max(costs, key=lambda cost: cost.share or 0, default=None)
+    calls = [call for call in taped.calls if line_of(call.site) == line_of(seed.site) and _is_constant(taped, call)]
+    return calls, taped.cost(calls)
+
+
+def _cache_or_remember(taped: Taped, functions: list[_caching.Function]) -> Fix:
+    try:
+        return _caching.cache_all(taped.evidence, functions)
+    except Declined:
+        calls = [call for call in taped.within(functions[0].source, functions[0].node) if _is_constant(taped, call)]
+        if not calls:
+            raise
+        return _remembering.remember(taped, max(calls, key=lambda call: call.seconds))
+
+
+def _is_constant(taped: Taped, call: TapedCall) -> bool:
+    """A few numbers may well be equal by chance, and so may a mask that is made from the batch."""
     is_work = call.name not in VIEWS | CASTS and not call.name.startswith(ALLOCATIONS)
-    is_large = call.output is not None and call.output.size >= 64 and call.output.dtype != "bool"
-    return call.is_constant and call.steps >= FEWEST_STEPS and is_work and is_large
+    result = call.output or next(iter(call.inputs), None)
+    if not (result and result.size >= FEWEST_VALUES and call.is_constant and call.steps >= FEWEST_STEPS and is_work):
+        return False
+    return (result.dtype != "bool" and call.output is not None) or _is_made_from_nothing(taped, call)
+
+
+def _is_made_from_nothing(taped: Taped, last: TapedCall) -> bool:
+    calls = [last]
+    for call in calls:
+        calls += [each for each in taped.sources(call) if not any(each is known for known in calls)]
+        takes_a_new_tensor = any(not each.is_kept for each in call.inputs) and not call.name.startswith(ALLOCATIONS)
+        if call.varies or (takes_a_new_tensor and not call.sources):
+            return False
+    return True
 
 
 def _constant_functions(evidence: Evidence) -> list[_caching.Function]:

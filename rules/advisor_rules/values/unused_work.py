@@ -3,15 +3,19 @@ from functools import partial
 
 import libcst as cst
 
-from advisor.analysis import NeverUses, Place, SetOnce, Unhooked
-from advisor.analysis.taped import REPEATABLE, Taped, by_line, shape_text
-from advisor.analysis.variables import assigned_name, number, only_part, readers
-from advisor.engine import Declined, Edit, Evidence, Fix, NotMeasured, Problem, Site, rule
+from advisor.analysis import Assumption, NeverUses, Place, SetOnce, Unhooked
+from advisor.analysis.taped import Taped, by_line, shape_text
+from advisor.analysis.variables import number
+from advisor.engine import Edit, Evidence, Fix, NotMeasured, Problem, Site, rule
 from advisor.model.tape import TapedCall
 from advisor.patching import Source, edits
+from advisor_rules.values import _skipping
+from advisor_rules.values._returned import drops
 
 FEWEST_UNUSED, LEAST_UNUSED_SHARE = 2, 0.4
 """What is still alive when a watched step ends may be read later, so it is not counted."""
+DROPOUT_POSITION = "10"
+"""Among the arguments of `multi_head_attention_forward`."""
 READ_OUT_OF_SIGHT = NeverUses(
     ("torch.jit", "torch.nn.DataParallel", "torch.utils.cpp_extension", "threading", "concurrent.futures"),
     "may read tensors where the tape does not see it",
@@ -23,14 +27,20 @@ def unused_work(evidence: Evidence) -> Iterator[Problem]:
     """A result that reaches no gradient, no print and no file costs its time for nothing. Examples are logits beside
     a value head, a term whose weight is 0, and a metric that is overwritten before anything reads it.
 
-    **Fix.** If no line reads the variable, its assignment is removed. If a function returns it and the caller drops
-    it, the function gets a keyword with which that caller skips it, and every other caller still gets it.
-    Class: `exact`.
+    **Fix.** Class: `exact`. For attention it is `rounding`, or `random-stream` with dropout.
+
+    | Who reads the result | The patch |
+    | --- | --- |
+    | Nobody | Its assignment is removed |
+    | One branch, or the code after the loop | It is computed there |
+    | A product with a weight of 0 | It is computed only while that weight is not 0 |
+    | Other callers of its function | The function gets a keyword with which this caller skips it |
+    | Nobody, and it is the weights of `nn.MultiheadAttention` | `need_weights=False` |
 
     **Assumes** that the skipped layers have no hooks.
 
     **Refused** where the skipped code may draw random numbers or update statistics. A term whose weight is 0 is
-    reported without a patch, and only if one line sets that weight.
+    reported only if one line sets that weight.
     """
     taped = Taped(evidence)
     unused = [call for call in taped.calls if _is_unused(call)]
@@ -52,9 +62,42 @@ def unused_work(evidence: Evidence) -> Iterator[Problem]:
                 *([f"Its weight at {zeroed} is 0, and no other line sets it."] if zeroed else []),
             ],
             cost=cost,
-            fix=None if zeroed else partial(_fix, taped, dearest),
+            fix=partial(_skipping.skip, taped, dearest, calls),
             advice="Skip it, or compute it only where it is read. Keep it if it draws random numbers.",
         )
+    yield from _attention_weights(taped)
+
+
+def _attention_weights(taped: Taped) -> Iterator[Problem]:
+    """To hand them out, torch builds the whole matrix of scores and leaves its fused kernel aside."""
+    dropped: dict[cst.Call, TapedCall] = {}
+    for call in taped.calls:
+        if call.through == "MultiheadAttention.forward" and call.options.get("need_weights"):
+            source = taped.evidence.source(call.site)
+            node = next((each for each in source.expressions_at(call.site) if isinstance(each, cst.Call)), None)
+            is_plain = node and sum(not each.keyword for each in node.args) < 5
+            if node and is_plain and drops(source, node, 1, 2):
+                dropped.setdefault(node, call)
+    calls = [call for call in taped.calls if any(call.site == each.site for each in dropped.values())]
+    if dropped and (cost := taped.cost([call for call in calls if call.options.get("need_weights")])):
+        yield Problem(
+            site=calls[0].site,
+            title="Attention weights are asked for and then dropped",
+            evidence=[f"At {each.site}, no line reads the layer's second result." for each in dropped.values()][:4],
+            cost=cost.model_copy(update={"is_bound": True}),
+            fix=partial(_without_weights, taped, dropped),
+            advice="Pass `need_weights=False`, so that torch can use its fused attention.",
+        )
+
+
+def _without_weights(taped: Taped, dropped: dict[cst.Call, TapedCall]) -> Fix:
+    changes, assumes = list[Edit](), list[Assumption]()
+    for node, call in dropped.items():
+        source = taped.evidence.source(call.site)
+        changes += edits.set_keyword(source, node, "need_weights", "False")
+        assumes.append(Unhooked(source.code(node.func), taped.evidence.program.things(node.func)))
+    has_dropout = any(call.options.get(DROPOUT_POSITION) for call in dropped.values())
+    return Fix("Pass `need_weights=False`", "random-stream" if has_dropout else "rounding", changes, assumes=assumes)
 
 
 def _is_unused(call: TapedCall) -> bool:
@@ -89,80 +132,3 @@ def _may_be_computed(source: Source, name: cst.BaseExpression) -> bool:
     if isinstance(name, cst.Name) and not settings:
         return True
     return any(number(source, each.value) != 0 for each in settings)
-
-
-def _fix(taped: Taped, call: TapedCall) -> Fix:
-    source = taped.evidence.source(call.site)
-    statement = source.statement_at(call.site.line)
-    assignment = only_part(statement)
-    if not (isinstance(assignment, cst.Assign) and (name := assigned_name(assignment))):
-        raise Declined("the result is not kept in a variable of its own")
-    made = [each for each in taped.under(source.file, source.lines(statement)) if each.stack[-1] == call.stack[-1]]
-    if odd := next((each for each in made if each.name not in REPEATABLE), None):
-        raise Declined(f"`{odd.name}` at {odd.site} may draw random numbers or change something")
-    if any(each.site.file != source.file or each.site.line not in source.lines(statement) for each in made):
-        raise Declined("it calls other code of the project's, which may do more than compute the result")
-    called = source.find(cst.Call, assignment.value)
-    ends = {each for call in made for each in source.expressions_at(call.site)}
-    if source.find(cst.NamedExpr, statement) or not ends.issuperset(called):
-        raise Declined("its line also makes calls that are not torch's")
-    layers = [each.func for each in called if not taped.written_as(source, each)]
-    program = taped.evidence.program
-    unhooked = [Unhooked(source.code(each), program.things(each)) for each in layers]
-    reads = readers(source, statement, name)
-    if not reads and not program.mentions(".locals", "locals", "eval") and not _is_shared(taped, source, assignment):
-        return Fix(f"Remove `{name}`", "exact", edits.remove_statements(source, [statement]), assumes=[*unhooked])
-    changes = _skip_for_the_caller(taped, call, source, assignment, reads)
-    return Fix(f"Compute `{name}` only for callers that read it", "exact", changes, assumes=[*unhooked])
-
-
-def _is_shared(taped: Taped, source: Source, assignment: cst.Assign) -> bool:
-    """Whether another file or function may read the variable."""
-    name, scope = assigned_name(assignment) or "", source.scope(assignment)
-    others = (each for each in taped.evidence.program.sources if each is not source)
-    declared = [*source.find(cst.Global, scope), *source.find(cst.Nonlocal, scope)]
-    return bool(declared) or (scope is source.module and any(each.has_name(name) for each in others))
-
-
-def _skip_for_the_caller(
-    taped: Taped, call: TapedCall, source: Source, assignment: cst.Assign, reads: list[cst.BaseExpression]
-) -> list[Edit]:
-    name, function = assigned_name(assignment), source.scope(assignment)
-    returns = source.find(cst.Return, function)
-    returned = returns[0].value if len(returns) == 1 else None
-    values = [each.value for each in returned.elements] if isinstance(returned, cst.Tuple) else []
-    if not (isinstance(function, cst.FunctionDef) and len(reads) == 1 and reads[0] in values and len(call.stack) > 1):
-        raise Declined(f"other code may read `{name}`" + (f", as at {source.site(reads[0])}" if reads else ""))
-    caller = taped.evidence.source(call.stack[1])
-    calling = caller.call_at(call.stack[1])
-    if not _drops(caller, calling, values.index(reads[0]), len(values)):
-        raise Declined(f"{call.stack[1]} keeps `{name}`, and other code may read it")
-    program, parameters = taped.evidence.program, function.params
-    functions = (each for other in program.sources for each in other.find(cst.FunctionDef))
-    if [each for each in functions if any(at.node is calling for at in program.callers(each))] != [function]:
-        raise Declined(f"{call.stack[1]} may call another function than `{function.name.value}`")
-    if reason := Unhooked("the model", program.things(calling.func)).breach(program):
-        raise Declined(reason)
-    last = [*parameters.params, *parameters.kwonly_params][-1:]
-    if function.decorators or parameters.star_kwarg or isinstance(parameters.star_arg, cst.Param) or not last:
-        raise Declined(f"`{function.name.value}` cannot be given another keyword")
-    flag = source.unused_name(f"with_{name}")
-    end = max(source.span(each)[1] for each in (last[0].name, last[0].annotation, last[0].default) if each)
-    is_loose = isinstance(assignment.value, cst.IfExp | cst.Tuple | cst.Lambda)
-    return [
-        *edits.splice(source, end, end, f", {flag}=True"),
-        *edits.surround(source, assignment.value, "(" * is_loose, f"{')' * is_loose} if {flag} else None"),
-        *edits.set_keyword(caller, calling, flag, "False"),
-    ]
-
-
-def _drops(source: Source, calling: cst.Call, position: int, count: int) -> bool:
-    parent = source.parent(calling)
-    if isinstance(parent, cst.Subscript) and parent.value is calling and len(parent.slice) == 1:
-        index = number(source, getattr(parent.slice[0].slice, "value", None))
-        return index is not None and index % count != position
-    target = parent.targets[0].target if isinstance(parent, cst.Assign) and len(parent.targets) == 1 else None
-    if not isinstance(target, cst.Tuple) or any(not isinstance(each, cst.Element) for each in target.elements):
-        return False
-    dropped = target.elements[position].value
-    return isinstance(dropped, cst.Name) and not readers(source, source.statement(calling), dropped.value)

@@ -43,6 +43,26 @@ def test_cells_lists_and_sums_are_computed_in_one_batch(lab):
     assert result.passed, result.checks
 
 
+def test_rows_layers_comprehensions_and_counts_are_batched_too(lab):
+    probe = lab.probe(
+        script(
+            "total, joined, counts = 0, x[:1], torch.zeros(4, 4)",
+            "for row, other in zip(x, torch.cat([x, x]).flip(0)):",
+            "    total = total - net(row).tanh() @ other",
+            "for i, line in enumerate(x):",
+            "    joined = torch.cat([joined, (line * x[-1 - i])[None]], dim=0)",
+            "for high, low in zip(x.argmax(1), x.argmin(1)):",
+            "    counts[high, low] += 1",
+            "spread = torch.stack([x[k].std() for k in range(len(x))])",
+            "return total + joined[3:].mean() + (counts @ x[0]).sum() + spread[2]",
+        )
+    )
+    fixes = [each.alternatives[0] for each in probe.diagnose(RULE).candidates]
+    assert len(fixes) == 4, [each.declined for each in probe.findings(RULE)]
+    result = probe.gate(as_one_fix(fixes))
+    assert result.passed, str([each.detail for each in result.checks if not each.passed])
+
+
 def test_loops_whose_iterations_are_not_independent_keep_their_code(lab):
     probe = lab.probe(
         script(

@@ -68,6 +68,46 @@ def test_each_kind_gets_its_cheap_equal_and_all_pass_the_gate(lab):
     assert "head(batch).argmax(dim=1)" in patched and "sparse_product(graph, x)" in patched
 
 
+def test_other_spellings_and_products_with_zeros_get_their_cheap_equals(lab):
+    probe = lab.probe(
+        script(
+            "left = x.unsqueeze(1).expand(64, 64, 32)",
+            "near = torch.pow(left - table[None].repeat(64, 1, 1), 2).mean(2)",
+            "apart = (x[:, None] - x).norm(p=2, dim=-1)",
+            "alike = F.cosine_similarity(x[:, None], table[None], dim=2)",
+            "found = F.one_hot(y, 300).float() @ head.weight",
+            "scaled = torch.diag(x[:, 0]) @ table",
+            "last = head(x.view(4, 16, 32))[:, -1]",
+            "wide = x.repeat(1, 64).view(2, 32, 2048).relu()",
+            "rows, state = x[:0], 0",
+            "for t in range(1, 20):",
+            "    state = torch.tanh(state + wide[:, t, :8])",
+            "    rows = torch.cat([rows, x[t][None] * 2])",
+            "parts = near, apart, alike, found, scaled, last, state, rows, wide.norm(dim=0)",
+            "return sum(each.square().mean() for each in parts)",
+        )
+    )
+    assert [each.declined for each in probe.findings(RULE)] == [None] * 6
+    fix = as_one_fix(all_fixes(probe))
+    result, patched = probe.gate(fix), probe.patched(fix)
+    assert result.passed, str([each.detail for each in result.checks if not each.passed])
+    for code in ("distances(x.unsqueeze(1), table[None])", "distances(x[:, None], x)", "cosines(x", "F.embedding(y"):
+        assert code in patched
+    assert "torch.diag" not in patched and "wide_slices[t][:, :8]" in patched
+
+
+def test_a_repeat_that_tiles_and_a_selection_of_outputs_keep_their_code(lab):
+    probe = lab.probe(
+        script(
+            "tiled = (x[:2, None].repeat(32, 64, 1) - table[None]).square().sum(-1)",
+            "sums = (x[:, None] - table).norm(p=1, dim=-1)",
+            "picked = head(x.view(4, 16, 32))[:, -1, y.new_tensor(range(300)).flip(0)]",
+            "return tiled.mean() + sums.mean() + (picked * torch.arange(300)).mean()",
+        )
+    )
+    assert len(probe.findings(RULE)) == 2 and not all_fixes(probe)
+
+
 def test_a_temporary_that_other_code_may_read_and_a_hooked_layer_keep_their_code(lab):
     probe = lab.probe(
         script(
@@ -80,7 +120,7 @@ def test_a_temporary_that_other_code_may_read_and_a_hooked_layer_keep_their_code
             "fit = (hit * head(x)).sum(1)",
             "rows = x[:0]",
             "for row in x[:12]:",
-            "    rows = torch.cat([rows, row[None]])",
+            "    rows = torch.cat([rows, row[None] * len(rows)])",
             "return near.mean() + layer(x[None, None]).mean() + fit.mean() + rows.mean()",
             evaluation="print(torch.cat(outputs).argmax(1).sum().item())",
         )
@@ -91,7 +131,7 @@ def test_a_temporary_that_other_code_may_read_and_a_hooked_layer_keep_their_code
         "`gap` is also read",
         "hook",
         "`outputs` is also",
-        "`cat` in a loop",
+        "more with `rows`",
         "target",
     ):
         assert said in reasons

@@ -1,3 +1,5 @@
+from advisor.trials.search.bundles import as_one_fix
+
 RULE = "unused-work"
 SCRIPT = """
     import torch
@@ -71,6 +73,37 @@ def test_what_is_read_later_or_draws_or_has_no_weight_is_named_and_left(lab):
             "if epoch == 40: print(logits)",
         )
     )
-    said = " ".join(each.declined or each.title for each in probe.findings(RULE))
+    said = " ".join(f"{each.title} {each.declined}" for each in probe.findings(RULE))
     assert not probe.diagnose(RULE).candidates
     assert "random numbers" in said and "keeps `logits`" in said and "multiplied by zero" in said
+
+
+def test_work_moves_to_its_reader_and_waits_for_its_weight(lab):
+    text = script(
+        "pairs = torch.cdist(hidden, hidden)",
+        "spread = pairs.exp().mean()",
+        "rank = torch.linalg.svdvals(hidden.detach()).sum()",
+        "own = hidden.detach().relu().std()",
+        "mixed, _ = attention(hidden, hidden, hidden)",
+        "loss = mixed.square().mean() + logits.mean() + weight * spread",
+        "if step == 3:",
+        "    print(rank)",
+    )
+    text = text.replace("    weight = 0.0", "    weight = 0.0\n    attention = nn.MultiheadAttention(8, 2)")
+    probe = lab.probe(text.replace("    print(net(", "        print(own)\n    print(net("))
+    fix = as_one_fix([each.alternatives[0] for each in probe.diagnose(RULE).candidates])
+    result, patched = probe.gate(fix), probe.patched(fix)
+    assert result.passed, result.checks
+    for code in (
+        "if weight:\n            pairs =",
+        "3:\n            rank =",
+        "step()\n    own =",
+        "need_weights=False",
+    ):
+        assert code in patched
+
+
+def test_a_figure_of_the_weights_is_not_moved_past_their_update(lab):
+    text = script("loss = hidden.mean() + logits.mean()", "size = torch.linalg.svdvals(net.body.weight.detach()).sum()")
+    (finding,) = lab.probe(text.replace("    print(net(", "        print(size)\n    print(net(")).findings(RULE)
+    assert "lasting tensor" in finding.declined
