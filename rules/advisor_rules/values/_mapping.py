@@ -164,7 +164,7 @@ def _require_independence(
     taped: Taped, source: Source, outer: cst.For, outputs: list[Output], variables: list[str], temporaries: list[str]
 ) -> None:
     names = [source.code(each.holders[0]) for each in outputs]
-    in_order = [source.code(each.holders[0]) for each in outputs if ".sum(" not in each.template]
+    in_order = [source.code(each.holders[0]) for each in outputs if ".unbind()" in each.template]
     if not outputs or any(names.count(name) > 1 for name in in_order):
         raise Declined("the loop does not collect one value for each iteration")
     holders = [holder for each in outputs for holder in each.holders]

@@ -31,6 +31,7 @@ def test_cells_lists_and_sums_are_computed_in_one_batch(lab):
             "    for j in range(3):",
             "        gap = x[i] - x[j]",
             "        table[i, j] = gap.square().sum()",
+            "        table[i, j] = gap.abs().sum()",
             "for k in range(len(x)):",
             "    rows.append(x[k].softmax(0))",
             "    total += torch.dot(x[k], x[0])",
