@@ -12,7 +12,8 @@ SMALLEST_SHARE = 0.02
 PATCH = """# Keep freed memory for reuse: glibc would hand it back, and fault it in again on the next step.
 if {platform}.libc_ver()[0] == {glibc}:
     {ctypes}.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
-    {ctypes}.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD"""
+    {ctypes}.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+    {ctypes}.CDLL(None).mallopt(1, 0)  # M_MXFAST, or scraps between freed blocks keep them from being reused"""
 
 
 @rule("allocator-churn", "Memory is returned to the system and fetched again on every step")
@@ -20,7 +21,7 @@ def allocator_churn(evidence: Evidence) -> Iterator[Problem]:
     """glibc hands large freed blocks straight back to the kernel. A training step frees and allocates the same
     tensors over and over, so each step pays for fresh, zeroed pages.
 
-    **Fix.** Two `mallopt` calls that keep freed memory in the process, behind a check for glibc. The process then
+    **Fix.** Three `mallopt` calls that keep freed memory in the process, behind a check for glibc. The process then
     holds on to its peak, and the report shows by how much that grew. Class: `exact`.
 
     **Assumes** nothing of the script. The patch itself tests for glibc.

@@ -22,6 +22,7 @@ class Rewritten:
     edits: list[Edit]
     assumes: list[Assumption] = field(default_factory=list)
     precautions: list[Edit] = field(default_factory=list)
+    frees_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ def as_one_fix(evidence: Evidence, found: list[Dear], is_between_steps: bool) ->
         title=found[0].advice.partition(".")[0],
         effect="rounding",
         edits=list(dict.fromkeys(edit for each in done for edit in each.edits)),
+        frees_memory=any(each.frees_memory for each in done),
         touches_output=is_between_steps,
         precautions=[edit for each in done for edit in each.precautions],
         assumes=[assumption for each in done for assumption in each.assumes],

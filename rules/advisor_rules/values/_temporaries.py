@@ -14,7 +14,7 @@ from advisor.model.tape import TapedCall
 from advisor.patching import Source, edits, method_name, receiver
 from advisor_rules.values._dear import LARGE, MANY_TIMES, Dear, Inlining, Rewritten, axis_of, is_made_by
 
-LONG_RUN = 8
+LONG_RUN, WORTH_FREEING_VALUES = 8, 16_000_000
 BY_ROW = ("argmax", "argmin", "amax", "amin", "sum", "mean", "logsumexp")
 
 
@@ -51,7 +51,8 @@ def _reduce_each(taped: Taped, joining: TapedCall, reduction: TapedCall) -> Rewr
     rewritten = inlining.replace(source.code(joined), [joined])
     for call in appends:
         rewritten.edits += edits.call_method(source, call.args[0].value, f"{reduction.name}(dim={axis})")
-    return Rewritten(rewritten.edits, [*rewritten.assumes, CallsTorch(Place(source, joined))])
+    assumes = [*rewritten.assumes, CallsTorch(Place(source, joined))]
+    return Rewritten(rewritten.edits, assumes, frees_memory=joining.output.size > WORTH_FREEING_VALUES)
 
 
 def _appends(taped: Taped, source: Source, held: cst.Name) -> list[cst.Call]:
