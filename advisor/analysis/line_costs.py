@@ -5,9 +5,11 @@ from collections.abc import Iterable
 
 from advisor.analysis.evidence import Evidence
 from advisor.features.shortening import OTHER_ITERATIONS
+from advisor.model.ledger import Part
 
 SMALLEST_SHARE = 0.02
 SHORTENED = ("step", "beside", "inner")
+BETWEEN_STEPS: tuple[Part, ...] = ("evaluation", "saving", "periodic", "between", "other training")
 
 Lines = Iterable[tuple[str, int]]
 
@@ -25,18 +27,30 @@ def share_with_backward(evidence: Evidence, lines: Lines) -> float:
     return min(1.0, step_share(evidence, wanted) + caused_ms / evidence.step_ms)
 
 
+def share_between_steps(evidence: Evidence) -> float:
+    """The part of an epoch that is not steps. The ledger bounds it, since some epochs may just have slower steps."""
+    plan, ledger = evidence.plan, evidence.profile.ledger
+    if not (plan.epoch_seconds and plan.steps_per_epoch):
+        return 0.0
+    left_over = max(0.0, 1 - plan.steps_per_epoch * plan.step_seconds / plan.epoch_seconds)
+    rows = [row for row in ledger.rows if row.part in BETWEEN_STEPS] if ledger else []
+    if not ledger or any(row.seconds is None or row.bound not in (None, "at most") for row in rows):
+        return left_over
+    seen = ledger.seconds_of(*BETWEEN_STEPS)
+    return min(left_over, seen / (seen + ledger.seconds_of("steps", "data") or 1))
+
+
 def epoch_share_between_steps(evidence: Evidence, lines: Lines) -> float:
     """The lines' part of validation and the like, times the part of an epoch that is not steps."""
     plan, timed, wanted = evidence.plan, evidence.survey.lines_between_steps, set(lines)
     total = sum(line.own_seconds for line in timed)
     if not (total and plan.epoch_seconds and plan.steps_per_epoch):
         return 0.0
-    between = max(0.0, 1 - plan.steps_per_epoch * plan.step_seconds / plan.epoch_seconds)
     seconds = sum(line.seconds for line in timed if (line.file, line.line) in wanted)
     # That part may be noise, or work that the survey did not reach. So no line gets more than it can have taken.
     longest = max((loop.length or math.inf for loop in plan.loops.values() if loop.role in SHORTENED), default=1)
     at_most = seconds and seconds * max(1, longest / OTHER_ITERATIONS) / plan.epoch_seconds
-    return min(at_most, between * min(1.0, seconds / total))
+    return min(at_most, share_between_steps(evidence) * min(1.0, seconds / total))
 
 
 def matters(evidence: Evidence, share: float, smallest: float = SMALLEST_SHARE) -> bool:

@@ -7,7 +7,7 @@ from functools import cached_property
 import libcst as cst
 
 from advisor.analysis.evidence import Evidence
-from advisor.analysis.line_costs import epoch_share_between_steps, matters, share_with_backward
+from advisor.analysis.line_costs import epoch_share_between_steps, matters, share_between_steps, share_with_backward
 from advisor.analysis.recorded_calls import OPERATORS, called_name
 from advisor.model.base import Site
 from advisor.model.report import Cost
@@ -130,9 +130,7 @@ def cost_of_lines(evidence: Evidence, lines: list[Line], part: float = 1) -> Cos
 
 def steps_share(evidence: Evidence) -> float:
     """The part of an epoch that is steps."""
-    plan = evidence.plan
-    in_steps = (plan.steps_per_epoch or 0) * plan.step_seconds
-    return min(1.0, in_steps / plan.epoch_seconds) if in_steps and plan.epoch_seconds else 1.0
+    return 1 - share_between_steps(evidence)
 
 
 def line_of(site: Site) -> Line:

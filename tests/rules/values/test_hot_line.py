@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+from advisor.analysis.line_costs import share_between_steps
 from advisor.engine.discovery import choose
 from advisor.engine.outcomes import diagnose
 
@@ -36,3 +37,12 @@ def test_time_between_steps_that_no_line_took_is_booked_to_none(lab):
     evidence = lab.probe(EPOCHS).evidence
     noisy = replace(evidence.live, plan=evidence.plan.model_copy(update={"epoch_seconds": 5}))
     assert not diagnose(choose(["hot-line"], []), replace(evidence, probed=noisy)).findings
+
+
+def test_a_slower_second_training_is_not_taken_for_time_between_steps(lab):
+    slow = EPOCHS.replace("optimizer.step()", "optimizer.step(); time.sleep(0.1)").replace(
+        "print(epoch)", "time.sleep(0.01)"
+    )
+    evidence = lab.probe(slow).evidence
+    longer = replace(evidence.live, plan=evidence.plan.model_copy(update={"epoch_seconds": 5}))
+    assert share_between_steps(replace(evidence, probed=longer)) < 0.5
