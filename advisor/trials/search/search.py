@@ -124,6 +124,8 @@ class Search:
     def _confirm(self) -> None:
         """If the gain does not hold up, the fixes that free memory get a confirmation of their own."""
         chosen = self.selection.chosen
+        if self.sizes_itself and any(attempt.won_on_speed for attempt in chosen) and not self._confirmed():
+            self._grant_overtime()
         freeing = [attempt for attempt in chosen if attempt.fix.frees_memory and not self.earlier]
         second_round = max(2, self.bench.claim_pairs - 1) * self.bench.pair_seconds([], self.selection.kept)
         has_fallback = (
@@ -141,6 +143,14 @@ class Search:
             self._time_the_patch(self.budget.end - self.selection.reserved)
             self._drop_unless_confirmed()
         self.budget.on_progress()
+
+    def _grant_overtime(self) -> None:
+        """Otherwise a check could spend two minutes on a fix, and end one pair short of a verdict."""
+        left, planned_end = self.budget.left - self.selection.reserved, self.spent + self.budget.seconds
+        if seconds := math.floor(sizing.overtime(self.bench, self.selection.kept, left, planned_end)):
+            self.progress(f"Allowing up to {seconds} s more, to confirm the patch")
+            self.budget.seconds += seconds
+            self.bench.launcher.deadline = self.budget.deadline
 
     def _time_the_patch(self, until: float) -> None:
         if not self.selection.chosen or self._confirmed():

@@ -4,13 +4,16 @@ import contextlib
 import math
 from collections.abc import Sequence
 
+from advisor.engine.definition import Fix
 from advisor.patching.source import Declined
 from advisor.trials.search.attempts import Attempt
 from advisor.trials.search.bench import Bench
+from advisor.trials.timing.statistics import CLAIM_PAIRS
 
 SMALL_SCRIPT_SECONDS = 120
 USUAL_CHECK_SECONDS, LONGEST_CHECK_SECONDS = 430, 540
 """From the start of a check. It takes the second only where not one fix could be proved otherwise."""
+PAIRS_WITH_OVERTIME, MOST_OVERTIME_SECONDS = 6, 60
 MARGIN = 1.5
 RACE_PAIRS = 2
 LEAST_GAIN = 0.02
@@ -73,6 +76,14 @@ def sized_budget(bench: Bench, worthwhile: Sequence[Attempt], spent: float) -> f
         most = max(USUAL_CHECK_SECONDS - spent, MARGIN * first)
         seconds = max(seconds, math.ceil(min(MARGIN * planned_seconds(bench, worthwhile), most)))
     return max(0, min(seconds, math.floor(LONGEST_CHECK_SECONDS - spent)))
+
+
+def overtime(bench: Bench, fixes: Sequence[Fix], left: float, planned_end: float) -> float:
+    """For a confirmation that the trials have left too few pairs. `planned_end` counts from the start of the check."""
+    if bench.claim_pairs < CLAIM_PAIRS:  # each pair would repeat a slow set-up
+        return 0
+    lacking = PAIRS_WITH_OVERTIME * bench.pair_seconds([], fixes) - left
+    return max(0, min(lacking, MOST_OVERTIME_SECONDS, USUAL_CHECK_SECONDS - planned_end))
 
 
 def announcement(bench: Bench, attempts: Sequence[Attempt], budget: float) -> str:

@@ -17,6 +17,7 @@ from advisor.model.scouting import Timing
 from advisor.trials.gate import WHOLE_JOB
 from advisor.trials.search.saving import SavedSearch
 from advisor.trials.search.search import Search
+from advisor.trials.search.sizing import overtime
 from advisor.trials.timing.pairs import SideFailed, TimedPairs, TimedRun
 
 EPOCHS = 100
@@ -292,3 +293,8 @@ def test_one_disturbed_pair_does_not_cost_a_promising_fix(first, state):
     spells = iter([1, 4 / first])
     bench.chance = SimpleNamespace(gauss=lambda *_: next(spells, 1))
     assert states(searched(candidate("large", 4), bench=bench)[0]) == {"large": state}
+
+
+@pytest.mark.parametrize(("left", "planned_end", "more"), [(70, 150, 0), (35, 150, 25), (-20, 150, 60), (0, 420, 10)])
+def test_a_confirmation_gets_bounded_overtime_for_its_pairs(left, planned_end, more):
+    assert overtime(GivenBench(seconds=10), [], left, planned_end) == more
