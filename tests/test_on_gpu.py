@@ -31,6 +31,7 @@ def checked(folder, environment, *options):
     return report
 
 
+@pytest.mark.thorough
 def test_the_stand_in_passes_its_own_checks(stand_in):
     command = [sys.executable, "-m", "pytest", "--noconftest", "-p", "no:cacheprovider", STUBCUDA / "checks.py"]
     result = subprocess.run(command, env=stand_in, capture_output=True, text=True)
@@ -152,6 +153,7 @@ runpy.run_path("train.py")
 """
 
 
+@pytest.mark.thorough
 def test_the_preview_names_the_lines_that_a_gpu_waits_at(card, gpu_lab):
     """Three witnesses: torch's sync debug mode, the profile of a run on the card, and a preview without the card."""
     text = script(SMALL, after=RUNNING_SUM + WAITS, batches=8)

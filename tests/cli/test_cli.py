@@ -98,6 +98,7 @@ def test_a_spent_budget_names_the_command_that_goes_on_until_a_source_changes(tm
     assert snapshot(tmp_path / "out") == saved
 
 
+@pytest.mark.thorough
 def test_a_check_with_a_secret_keeps_no_stages_and_names_a_new_check(tmp_path):
     words = ["--budget", 0, "--out", "out", "train.py", "--api-key", "opensesame1"]
     checked = advisor("check", *words, cwd=write(tmp_path, SLOW_STORAGE))

@@ -157,6 +157,7 @@ def two_nodes(folders, arguments=()):
         following.result()
 
 
+@pytest.mark.thorough
 def test_both_nodes_run_the_patch_and_pause_together(tmp_path):
     # Rank 1 sends its own setting to rank 0, which fails if only one of them was patched.
     agreeing = "flag = torch.tensor(int(model.find_unused_parameters)); dist.all_reduce(flag); assert flag != 1\n    "

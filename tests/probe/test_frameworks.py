@@ -89,6 +89,7 @@ def test_the_ledger_counts_what_a_trainer_does_later_than_the_scout_gets(lightni
         assert rows["data"].lines[0].code == "time.sleep(0.005)"
 
 
+@pytest.mark.thorough
 def test_lightning_workers_are_set_where_the_data_module_gets_them(lightning):
     fix = lightning.fix("loader-stall")
     assert f"Data(workers={fix.workers})" in lightning.patched(fix)

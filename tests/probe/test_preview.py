@@ -281,6 +281,7 @@ def test_spawn_over_the_device_count_gives_two_ranks(lab):
     assert (prober.job.preview, prober.job.ranks, scouting.error) == (True, 2, None)
 
 
+@pytest.mark.thorough
 def test_the_commands_say_that_nothing_was_proved(tmp_path):
     write(tmp_path, training())
     said = advisor("check", "--out", "report", "train.py", cwd=tmp_path).stdout

@@ -152,8 +152,8 @@ model = torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 loader = torch.utils.data.DataLoader([torch.ones(5000 if n == 700 else 1 + n % 7, 2) for n in range(1000)])
 for x in loader:
-    ballast = torch.ones(x.shape[1], 20_000)
-    time.sleep(2 if x.shape[1] > 100 else 0.01)
+    ballast = torch.ones(x.shape[1], 40_000)
+    time.sleep(1 if x.shape[1] > 100 else 0.01)
     model(x).sum().backward()
     optimizer.step()
 """
@@ -161,10 +161,11 @@ for x in loader:
 
 def test_a_run_under_a_limit_meets_the_longest_batch_and_is_stopped_at_the_limit(launcher, tmp_path):
     job, launcher.deadline = job_in(tmp_path, GROWING), None
+    launcher.start_forking()  # a fork's size, as seen from outside, lacks some 300 MB of untouched libraries
     whole = weigh(launcher, job, None)
-    assert whole.batches == "largest run" and whole.use.peaks[0].holders[0].shape == [5000, 20_000]
+    assert whole.batches == "largest run" and whole.use.peaks[0].holders[0].shape == [5000, 40_000]
     with pytest.raises(OutOfMemory, match="stopped at its limit"):
-        under_limit(launcher, job, None, "host", whole.peak_bytes - 300 * 10**6)
+        under_limit(launcher, job, None, "host", whole.peak_bytes - 600 * 10**6)
 
 
 def test_a_limit_below_the_weights_is_refused_before_any_trial(tmp_path):
