@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from itertools import islice
+from itertools import islice, takewhile
 from time import perf_counter
 from types import FrameType
 from typing import Any
@@ -43,6 +43,7 @@ class Taping(Collector[Tape]):
         self._first_inputs: dict[int, list[Any]] = {}
         self._last_step: dict[int, int] = {}
         self._writers_were_read: dict[int, bool] = {}
+        self._sparse: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._step = 0
         self._reach: Reach | None = None
 
@@ -113,6 +114,10 @@ class Taping(Collector[Tape]):
         held = [reach.result_in(each) for each in memories]
         if any(found is None and each.grad_fn is not None for found, each in zip(held, inputs, strict=True)):
             reach.use(each for each in reach.results[-200:] if each.step == self._step)  # native code made it
+        for tensor in (each for found, each in zip(held, inputs, strict=True) if each.is_sparse and not found):
+            if self._sparse.get(id(tensor)) is not tensor:  # `torch.sparse.FloatTensor` reads its parts unseen
+                self._sparse[id(tensor)] = tensor
+                reach.use(takewhile(lambda each: each.step == self._step, reversed(reach.results)))
         sources = [] if name in TAKE_ONLY_THE_FORM else list(dict.fromkeys(filter(None, held)))
         place = None if name == "__set__" else self._place(name, args, kwargs, inputs, outputs)
         if place is None:

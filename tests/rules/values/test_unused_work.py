@@ -59,6 +59,9 @@ def test_results_that_reach_something_by_any_way_are_no_finding(lab):
             "row = table[0]",
             "table[0] = hidden.sum(0)",
             "weight = epoch / 1000 * (epoch > 5)",
+            "edges = torch.cat([torch.arange(4).repeat(2, 1) + start for start in (0, 4)], 1)",
+            "row = torch.sparse.FloatTensor(edges, torch.ones(8), (8, 8)) @ row[:, None]",
+            "del edges",
             "loss = Scaled.apply(row).mean() + weight * hidden.exp().mean()",
         )
     )
