@@ -10,6 +10,7 @@ BINS = 13
 """A prime, so that a bin does not follow one column."""
 PART_SIZE = BINS * 2**18
 """Values widened at a time, since the model may fill the card."""
+VIEW_PARTS = 64
 
 
 def sketch(tensor: Any, scale: float = 1) -> Sketch:
@@ -17,8 +18,8 @@ def sketch(tensor: Any, scale: float = 1) -> Sketch:
     whole = whole.dequantize() if whole.is_quantized else whole.to_dense()
     try:
         flat = whole.reshape(-1)
-    except sys.modules["torch"].cuda.OutOfMemoryError:  # a view, such as an expanded one, has to be copied
-        flat = whole.cpu().reshape(-1)
+    except sys.modules["torch"].cuda.OutOfMemoryError:  # a view is copied on the card first, even by `cpu()`
+        flat = sys.modules["torch"].cat([part.cpu() for part in whole.chunk(VIEW_PARTS)]).reshape(-1)
     flat = sys.modules["torch"].view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
     flat = flat if flat.is_cuda else flat.cpu()  # MPS has no fp64
     norm, sums = _folded(flat)
