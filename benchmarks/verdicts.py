@@ -17,11 +17,11 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from advisor.commands.compare import set_up
 from advisor.launch.launcher import Launcher
 from advisor.model.job import Job
 from advisor.model.scouting import Timing
 from advisor.probe.orders import ClockOrders, LoopTiming
+from advisor.trials.pairing import timed_pair
 
 # All of a step's work is in its passes, so eleven take 1.10 times as long as ten.
 CNN = """
@@ -78,7 +78,7 @@ def verdicts(folder, passes, runs, seconds, beside=contextlib.nullcontext):
     counts = Counter()
     with Launcher(None, 120) as launcher:
         started = time.monotonic()
-        template = set_up(launcher, [Job("train.py", (str(n),), folder, folder) for n in passes], lambda _: None)
+        template = timed_pair(launcher, [Job("train.py", (str(n),), folder, folder) for n in passes], lambda _: None)
         print(f"Finding the steps took {time.monotonic() - started:.0f} s, once for all comparisons.")
         with beside():
             for _ in range(runs):
