@@ -12,7 +12,7 @@ from advisor.analysis.recorded_calls import OPERATORS, called_name
 from advisor.model.base import Site
 from advisor.model.report import Cost
 from advisor.model.tape import TapedCall
-from advisor.patching.source import NEWLINE, Declined, Source
+from advisor.patching.source import Declined, Source
 
 SMALLEST_SHARE = 0.05
 VIEWS = {
@@ -80,7 +80,7 @@ class Taped:
 
     def within(self, source: Source, node: cst.CSTNode) -> list[TapedCall]:
         """The calls that this piece of code makes, itself or through other code."""
-        start, end = (_position(source, offset) for offset in source.span(node))
+        start, end = _positions(source, node)
 
         def is_inside(site: Site) -> bool:
             """A `with` is left where its block ends, on the line of its header."""
@@ -97,12 +97,12 @@ class Taped:
 
     def made_by(self, source: Source, node: cst.BaseExpression) -> list[TapedCall]:
         """The calls that a called layer or function makes, without those for its arguments."""
-        end = _position(source, source.span(node)[1])
+        end = _positions(source, node)[1]
         return [call for call in self.within(source, node) if any(each.call_end == end for each in call.stack)]
 
     def written_as(self, source: Source, node: cst.CSTNode) -> TapedCall | None:
         """The call that this very expression makes."""
-        end, names = _position(source, source.span(node)[1]), _names(source, node)
+        end, names = _positions(source, node)[1], _names(source, node)
         here = (call for call in self.calls if call.site.file == source.file and call.site.call_end == end)
         return next((call for call in here if not call.through and call.name in names), None)
 
@@ -148,10 +148,11 @@ def shape_text(shape: list[int]) -> str:
     return " x ".join(f"{length:,}" for length in shape)
 
 
-def _position(source: Source, offset: int) -> tuple[int, int]:
-    """The line, and the column in bytes, as Python's code objects give them."""
-    line = len(NEWLINE.findall(source.text, 0, offset)) + 1
-    return line, len(source.text[source.line_start(line) : offset].encode())
+def _positions(source: Source, node: cst.CSTNode) -> list[tuple[int, int]]:
+    """Of its start and its end: the line, and the column in bytes, as Python's code objects give them."""
+    lines = source.lines(node)
+    ends = zip((lines[0], lines[-1]), source.span(node), strict=True)
+    return [(line, len(source.text[source.line_start(line) : offset].encode())) for line, offset in ends]
 
 
 def _names(source: Source, node: cst.CSTNode) -> tuple[str, ...]:

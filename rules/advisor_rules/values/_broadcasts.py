@@ -19,16 +19,16 @@ from advisor_rules.values._dear import (
     LARGE,
     MANY_TIMES,
     NO_AUTOCAST,
+    NORMS,
     Dear,
     Inlining,
     Rewritten,
+    axis_of,
     is_made_by,
     with_helper,
 )
 
 WIDENING = ("expand", "expand_as", "repeat", "broadcast_to")
-NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
-SYNONYMS = {"axis": "dim", "ord": "p"}
 OF_A_PRODUCT = {"sub", "pow", "square", "mul", "__and__", "abs"}
 
 SQUARED_DISTANCES = '''def {name}(a, b):
@@ -52,10 +52,10 @@ COSINES = '''def {name}(a, b):
 
 
 def broadcasts(taped: Taped) -> Iterator[Dear]:
-    for call in taped.calls:
+    for place, call in enumerate(taped.calls):
         if call.name not in (*ELEMENTWISE, "cosine_similarity") or not call.output:
             continue
-        shapes = _shapes_before_widening(taped, call) if call.output.size >= LARGE else [e.shape for e in call.inputs]
+        shapes = _shapes_before_widening(taped, place) if call.output.size >= LARGE else [e.shape for e in call.inputs]
         size = math.prod(map(max, zip_longest(*(each[::-1] for each in shapes), fillvalue=1)))
         if size < max(LARGE, MANY_TIMES * max(map(math.prod, shapes), default=size)):
             continue
@@ -74,9 +74,10 @@ def broadcasts(taped: Taped) -> Iterator[Dear]:
             )
 
 
-def _shapes_before_widening(taped: Taped, call: TapedCall) -> list[list[int]]:
+def _shapes_before_widening(taped: Taped, place: int) -> list[list[int]]:
     """A view of a lasting tensor has no source on the tape, so `expand` is also looked for in the same function."""
-    before = [each for each in taped.calls[: _place(taped, call)] if each.stack[1:] == call.stack[1:]]
+    call = taped.calls[place]
+    before = [each for each in taped.calls[:place] if each.stack[1:] == call.stack[1:]]
     widened = [each for each in before if each.name in WIDENING and each.output and each.inputs]
     shapes = []
     for given in call.inputs:
@@ -86,16 +87,12 @@ def _shapes_before_widening(taped: Taped, call: TapedCall) -> list[list[int]]:
     return shapes
 
 
-def _place(taped: Taped, call: TapedCall) -> int:
-    return next(place for place, each in enumerate(taped.calls) if each is call)
-
-
 def _without_broadcast(taped: Taped, wide: TapedCall, reduction: TapedCall) -> Rewritten:
     source, node = taped.expression(reduction)
     if reduction.through or not isinstance(node, cst.Call) or not wide.output:
         raise Declined(f"{reduction.site} leaves the reduction to a library's layer")
     inlining, rank = Inlining(source, node), max(len(each.shape) for each in wide.inputs)
-    given, axis = operands(source, node), reduced_axis(source, node, reduction, rank)
+    given, axis = operands(source, node), axis_of(source, node, reduction, rank)
     is_along_both = axis % rank == rank - 1 and len({each.shape[-1] for each in wide.inputs}) == 1
     if reduction.name == "cosine_similarity":
         if not is_along_both:
@@ -118,20 +115,6 @@ def _without_broadcast(taped: Taped, wide: TapedCall, reduction: TapedCall) -> R
     if squared or reduction.name != "sum":
         raise Declined(f"{reduction.site} adds up neither a product nor squared differences along the last axis")
     return _by_einsum(inlining, wide, kept, axis)
-
-
-def reduced_axis(source: Source, call: cst.Call, reduction: TapedCall, rank: int) -> int:
-    """The one axis that the call removes, as it is written. A norm has to be the Euclidean one."""
-    first = ["p"] if reduction.name in NORMS else ["x2"] if reduction.name == "cosine_similarity" else []
-    options = dict(zip([*first, "dim", "more"], operands(source, call)[1:], strict=False))
-    options |= {SYNONYMS.get(a.keyword.value, a.keyword.value): a.value for a in call.args if a.keyword}
-    is_cosine = options.pop("x2", None) is not None
-    axis = number(source, options.pop("dim")) if "dim" in options else 1 if is_cosine else None
-    if "p" in options and number(source, options["p"]) == 2:
-        del options["p"]
-    if not isinstance(axis, int) or options or axis >= rank:
-        raise Declined(f"the reduction at {source.site(call)} is not a plain one along one fixed axis")
-    return axis
 
 
 def _narrow(

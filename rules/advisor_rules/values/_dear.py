@@ -11,9 +11,12 @@ from advisor.analysis.taped import Taped
 from advisor.analysis.variables import changed_in, definition, number, only_part, readers
 from advisor.engine import Declined, Edit, Evidence, Fix
 from advisor.model.tape import TapedCall
-from advisor.patching import Source, Statement, argument, edits
+from advisor.patching import Source, Statement, edits
 
 LARGE, MANY_TIMES = 100_000, 8
+NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
+SYNONYMS = {"axis": "dim", "ord": "p"}
+FEWEST_CLASSES = 256
 NO_AUTOCAST = NeverUses((".autocast",), "would run the new product with fewer bits")
 
 
@@ -72,12 +75,17 @@ def is_made_by(taped: Taped, source: Source, node: cst.CSTNode, call: TapedCall)
     return made is not None and (made.site, made.name) == (call.site, call.name)
 
 
-def axis_of(source: Source, call: cst.Call, rank: int) -> int:
-    """The one axis that a reduction removes, as it is written."""
-    given, rest = argument(call, "dim") or argument(call, "axis"), operands(source, call)[1:]
-    axis = number(source, given.value if given else next(iter(rest), None))
-    if not isinstance(axis, int) or len(rest) + sum(bool(arg.keyword) for arg in call.args) != 1 or axis >= rank:
-        raise Declined(f"the reduction at {source.site(call)} is not along one fixed axis")
+def axis_of(source: Source, call: cst.Call, reduction: TapedCall, rank: int) -> int:
+    """The one axis that the call removes, as it is written. A norm has to be the Euclidean one."""
+    first = ["p"] if reduction.name in NORMS else ["x2"] if reduction.name == "cosine_similarity" else []
+    options = dict(zip([*first, "dim", "more"], operands(source, call)[1:], strict=False))
+    options |= {SYNONYMS.get(a.keyword.value, a.keyword.value): a.value for a in call.args if a.keyword}
+    is_cosine = options.pop("x2", None) is not None
+    axis = number(source, options.pop("dim")) if "dim" in options else 1 if is_cosine else None
+    if "p" in options and number(source, options["p"]) == 2:
+        del options["p"]
+    if not isinstance(axis, int) or options or axis >= rank:
+        raise Declined(f"the reduction at {source.site(call)} is not a plain one along one fixed axis")
     return axis
 
 

@@ -12,9 +12,8 @@ from advisor.analysis.variables import definition, number
 from advisor.engine import Declined
 from advisor.model.tape import TapedCall
 from advisor.patching import edits, receiver
-from advisor_rules.values._dear import Dear, Inlining, Rewritten, axis_of, with_helper
+from advisor_rules.values._dear import FEWEST_CLASSES, Dear, Inlining, Rewritten, axis_of, with_helper
 
-FEWEST_CLASSES = 256
 SCATTERS = ("scatter", "scatter_")
 WRITES = {"index_fill_", "masked_fill_", "__setitem__", "fill_", "mul_", "add_", "detach"}
 
@@ -47,7 +46,7 @@ def _gather(taped: Taped, total: TapedCall) -> Rewritten:
     if total.through or total.name != "sum" or not isinstance(node, cst.Call):
         raise Declined(f"the target is read by `{total.name}`, and not by a plain sum")
     rank, summed = len(total.inputs[0].shape), operands(source, node)[0]
-    for side in (0, 1) if axis_of(source, node, rank) % rank == rank - 1 else ():
+    for side in (0, 1) if axis_of(source, node, total, rank) % rank == rank - 1 else ():
         target = _Target(taped, Inlining(source, node), rank)
         product = target.inlining.value(summed)
         made = taped.written_as(source, product)

@@ -33,9 +33,9 @@ class SliceInputs:
 
     def find_in(self, part: cst.CSTNode) -> None:
         source, own = self.cut.source, self.cut.own_names
-        for name in source.find(cst.Name, part):
+        for name in variables_in(source, part):
             is_covered = any(each in self.places for each in source.ancestors(name))
-            if is_covered or name not in variables_in(source, part) or self._is_code(name):
+            if is_covered or self._is_code(name):
                 continue
             if name.value not in own:
                 self._add(name)

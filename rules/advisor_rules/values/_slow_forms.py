@@ -12,8 +12,7 @@ from advisor.analysis.variables import changed_in
 from advisor.engine import Declined
 from advisor.model.tape import TapedCall
 from advisor.patching import Source, edits
-from advisor_rules.values._broadcasts import NORMS, reduced_axis
-from advisor_rules.values._dear import LARGE, Dear, Rewritten, with_helper
+from advisor_rules.values._dear import LARGE, NORMS, Dear, Rewritten, axis_of, with_helper
 
 FEWEST_SLICES = 16
 
@@ -43,7 +42,7 @@ def _by_squares(taped: Taped, call: TapedCall) -> Rewritten:
     source, node = taped.expression(call)
     if call.through or not isinstance(node, cst.Call):
         raise Declined(f"the norm at {call.site} is taken by other code")
-    axis = reduced_axis(source, node, call, len(call.inputs[0].shape))
+    axis = axis_of(source, node, call, len(call.inputs[0].shape))
     name, helper = with_helper(source, "norm_along", NORM)
     code = f"{name}({source.code(operands(source, node)[0])}, {axis})"
     return Rewritten([*helper, *edits.replace(source, node, code)], precautions=helper)
@@ -73,7 +72,7 @@ def _unbind_once(taped: Taped, call: TapedCall) -> Rewritten:
     changed = changed_in(source, [loop.body])
     if not isinstance(node.value, cst.Name) or {whole, counter} & changed or source.is_written(node):
         raise Declined(f"`{whole}` or `{counter}` may change within the loop")
-    axis = _axis_of(source, node, counter)
+    axis = _indexed_axis(source, node, counter)
     others = [source.code(each.slice) for each in (*node.slice[:axis], *node.slice[axis + 1 :])]
     rest, name = f"[{', '.join(others)}]" * bool(set(others) - {":"}), source.unused_name(f"{whole}_slices")
     changes = [
@@ -83,7 +82,7 @@ def _unbind_once(taped: Taped, call: TapedCall) -> Rewritten:
     return Rewritten(changes, [NotChangedInPlace(Place(source, node))])
 
 
-def _axis_of(source: Source, node: cst.Subscript, counter: str) -> int:
+def _indexed_axis(source: Source, node: cst.Subscript, counter: str) -> int:
     """That of the one index which is no slice."""
     indices = [axis for axis, each in enumerate(node.slice) if isinstance(each.slice, cst.Index)]
     names = {each.value for axis in indices for each in source.find(cst.Name, node.slice[axis])}

@@ -41,7 +41,7 @@ def _reduce_each(taped: Taped, joining: TapedCall, reduction: TapedCall) -> Rewr
     if reduction.through or reduction.name not in BY_ROW or not isinstance(node, cst.Call) or not joining.output:
         raise Declined(f"`{reduction.name}` at {reduction.site} cannot be moved")
     inlining, rank = Inlining(source, node), len(joining.output.shape)
-    axis, joined = axis_of(source, node, rank), inlining.value(operands(source, node)[0])
+    axis, joined = axis_of(source, node, reduction, rank), inlining.value(operands(source, node)[0])
     if not (isinstance(joined, cst.Call) and is_made_by(taped, source, joined, joining)) or axis % rank == 0:
         raise Declined(f"{reduction.site} does not reduce the rows of the joined outputs")
     held, others = joined.args[0].value, [number(source, each.value) for each in joined.args[1:]]

@@ -11,10 +11,9 @@ from advisor.analysis.taped import CASTS, Taped, shape_text
 from advisor.engine import Declined
 from advisor.model.tape import TapedCall
 from advisor.patching import edits, receiver
-from advisor_rules.values._dear import NO_AUTOCAST, Dear, Inlining, Rewritten, is_made_by
+from advisor_rules.values._dear import FEWEST_CLASSES, NO_AUTOCAST, Dear, Inlining, Rewritten, is_made_by
 from advisor_rules.values._products import MATRIX_PRODUCTS, SMALLEST_SIDE, factors_of
 
-FEWEST_CLASSES = 256
 MOST_KEPT_SHARE = 0.25
 
 
