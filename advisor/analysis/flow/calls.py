@@ -8,9 +8,9 @@ import libcst as cst
 from advisor.analysis.flow import library
 from advisor.analysis.flow.classes import instance_of
 from advisor.analysis.flow.effects import Effects
-from advisor.analysis.flow.heap import GIVEN, ITEMS, OPAQUE, decorators
+from advisor.analysis.flow.heap import GIVEN, ITEMS, OPAQUE, answering, decorators
 from advisor.analysis.flow.library_calls import LibraryCalls
-from advisor.analysis.flow.things import ANY, Arguments, Function, Place, Thing, Things
+from advisor.analysis.flow.things import ANY, NOTHING, Arguments, Function, Place, Thing, Things
 
 RETURNED = "<returned>"
 OF_NAMED_TUPLES = ("_replace", "_asdict", "_make")
@@ -40,17 +40,16 @@ class Calls:
         tuples = {each for each in owners if name in OF_NAMED_TUPLES and self._is_a_named_tuple(each)}
         if tuples:
             return self._call_named_tuples(tuples, name, given) | self.call_method(at, owners - tuples, name, given)
-        for owner in owners:
-            members = self.heap.attribute([owner], name)
-            wrapped = self.heap.get((owner, GIVEN))
-            if name in library.METHODS:  # and so no key of a `ModuleDict`
-                wrapped |= self.heap.get((owner, ITEMS))
-            own |= {each for each in members if each not in wrapped and not (each.kind == "part" and each.name == name)}
+        for owner in answering(self.heap.wrapped(owners, name)) | owners:
+            members = self.heap.own_attribute(owner, name)
+            keyed = self.heap.get((owner, ITEMS)) if name in library.METHODS else NOTHING  # in a `ModuleDict`
+            own |= {each for each in members - keyed - {owner} if not (each.kind == "part" and each.name == name)}
+            if owner not in owners:
+                continue
             if owner.kind == "super":
                 foreign |= self.classes.instances(owner.node) if self.classes.library_bases(owner.node) else set()
             elif owner.kind in (*OPAQUE, "container", "attributes") or owner.part(name) in members:
                 foreign.add(owner)
-                own.discard(owner)
         if any(self.library.is_foreign(each) for each in foreign) and name not in library.CHANGES:
             for method in self.methods.get(name, ()):  # it may be anything that has such a method
                 self._enter(at, method, given)

@@ -60,17 +60,20 @@ class Heap:
 
     def attribute(self, owners: Iterable[Thing], name: str) -> set[Thing]:
         """A wrapper that a library made may give what it wraps, or pass the question on to it."""
-        found, pending = set[Thing](), list(owners)
-        seen = set(pending)
+        owners = set(owners)
+        wrapped = self.wrapped(owners, name)
+        return wrapped.union(*(self.own_attribute(each, name) for each in owners | answering(wrapped)))
+
+    def wrapped(self, owners: Things, name: str) -> set[Thing]:
+        """What the owners were made from, however deep, if it may stand behind an attribute of this name."""
+        found, pending = set[Thing](), [] if name in (*library.PLAIN_ATTRIBUTES, "__class__") else list(owners)
         for owner in pending:
-            found |= self._own_attribute(owner, name)
-            if name not in (*library.PLAIN_ATTRIBUTES, "__class__") and (given := self.get((owner, GIVEN))):
-                found |= given
-                pending += [each for each in given - seen if each.kind in ("instance", "made")]
-                seen |= given
+            new = self.get((owner, GIVEN)) - found
+            found |= new
+            pending += answering(new)
         return found
 
-    def _own_attribute(self, owner: Thing, name: str) -> Things:
+    def own_attribute(self, owner: Thing, name: str) -> Things:
         if name in library.OWN_ATTRIBUTES:
             return {Thing("attributes", "", None, owner)} if owner.kind != "attributes" else NOTHING
         if owner.kind == "library":
@@ -124,6 +127,10 @@ class Heap:
                 found |= new
                 pending += new
         return found
+
+
+def answering(wrapped: Things) -> set[Thing]:
+    return {each for each in wrapped if each.kind in ("instance", "made")}
 
 
 def is_loader(thing: Thing) -> bool:

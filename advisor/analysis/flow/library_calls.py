@@ -100,7 +100,7 @@ class LibraryCalls:
         self._call_back(at, given)
         results = {Thing("made", f"{self.package(owner)}.{name}", at.node) for owner in owners}
         for made in filter(self.is_foreign, results) if name != "__call__" else ():
-            self.heap.put(made, GIVEN, given.all - {NONE})
+            self.heap.put(made, GIVEN, {each for each in given.all if each.kind not in ("none", "library")})
         return results
 
     def _note_changes(self, at: Place, given: Arguments) -> None:
