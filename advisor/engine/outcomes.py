@@ -122,7 +122,7 @@ def _written_up(rule: Rule, problem: Problem, evidence: Evidence) -> tuple[Findi
         advice=problem.advice,
         declined=declined,
     )
-    share = problem.cost.share or problem.cost.epoch_share or 0
+    share = problem.cost.share or problem.cost.epoch_share or problem.cost.job_share or 0
     return finding, fixes, share if problem.expected_gain is None else problem.expected_gain
 
 

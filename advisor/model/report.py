@@ -180,6 +180,8 @@ class Cost(Record):
     ms_per_step: float | None = None
     epoch_share: float | None = None
     """Where it also arises between steps."""
+    job_share: float | None = None
+    """Of the whole job, where it arises in the set-up."""
     bytes: int | None = None
     is_bound: bool = False
     """The most that a fix could win back, as opposed to time spent."""

@@ -101,6 +101,8 @@ def cost(measured: Cost, period: str) -> str:
         parts.append(f"{milliseconds(measured.ms_per_step)} in {period}")
     if measured.epoch_share is not None and measured.epoch_share > (measured.share or 0) + 0.05:
         parts.append(f"{percent(measured.epoch_share)} of an epoch")
+    if measured.job_share is not None:
+        parts.append(f"{percent(measured.job_share)} of the job")
     if measured.bytes is not None:
         parts.append(f"{size(measured.bytes)} of memory")
     if not parts:

@@ -25,7 +25,8 @@ def order(report: Report) -> list[int]:
 
 def job_share(cost: Cost, books: Ledger | None) -> float:
     """An epoch's share includes what arises in its steps, so the two are not added."""
-    return max((cost.share or 0) * _weight("step", books), (cost.epoch_share or 0) * _weight("epoch", books))
+    steady = max((cost.share or 0) * _weight("step", books), (cost.epoch_share or 0) * _weight("epoch", books))
+    return steady + (cost.job_share or 0)
 
 
 def _weight(unit: str, books: Ledger | None) -> float:

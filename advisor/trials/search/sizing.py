@@ -19,6 +19,8 @@ RACE_PAIRS = 2
 LEAST_GAIN = 0.02
 LARGEST_SHARE = 0.95
 LONG_JOB_SECONDS = 300
+SMALL_SCRIPT_LINES, LEAST_PROJECT_SECONDS = 300, 1200
+"""A larger project is mostly checked on a part of its data, so its job is taken to last at least this long."""
 WON_OF_A_BOUND = 0.3
 """A cost that is only a bound is seldom won back in full."""
 
@@ -55,8 +57,8 @@ def in_order(bench: Bench, attempts: Sequence[Attempt]) -> list[Attempt]:
 
 def is_worth_trying(bench: Bench, attempt: Attempt) -> bool:
     """Whether it may free memory, or save the job more time than its proof takes."""
-    plan, gain = bench.probed.plan, attempt.candidate.expected_gain
-    saved = gain * plan.job_steps * plan.step_seconds if plan.job_steps else math.inf
+    gain = attempt.candidate.expected_gain
+    saved = gain * _job_seconds(bench) if bench.probed.plan.job_steps else math.inf
     return attempt.fix.frees_memory or (gain >= LEAST_GAIN and saved > trial_seconds(bench, attempt))
 
 
@@ -71,8 +73,7 @@ def sized_budget(bench: Bench, worthwhile: Sequence[Attempt], spent: float) -> f
     """The attempts are in order, and `spent` is what the check has taken so far."""
     first = planned_seconds(bench, worthwhile[:1])
     seconds = SMALL_SCRIPT_SECONDS
-    plan = bench.probed.plan
-    if first > SMALL_SCRIPT_SECONDS / 2 or (plan.job_steps or 0) * plan.step_seconds > LONG_JOB_SECONDS:
+    if first > SMALL_SCRIPT_SECONDS / 2 or _job_seconds(bench) > LONG_JOB_SECONDS:
         most = max(USUAL_CHECK_SECONDS - spent, MARGIN * first)
         seconds = max(seconds, math.ceil(min(MARGIN * planned_seconds(bench, worthwhile), most)))
     return max(0, min(seconds, math.floor(LONGEST_CHECK_SECONDS - spent)))
@@ -91,6 +92,11 @@ def announcement(bench: Bench, attempts: Sequence[Attempt], budget: float) -> st
     planned = 10 * math.ceil(planned_seconds(bench, attempts) / 10)
     seconds = f"about {planned} s, and at most {budget:.0f} s" if planned < budget else f"at most {budget:.0f} s"
     return f"Planning to try {rules}. That takes {seconds}"
+
+
+def _job_seconds(bench: Bench) -> float:
+    plan, lines = bench.probed.plan, sum(source.text.count("\n") for source in bench.probed.project.sources())
+    return max((plan.job_steps or 0) * plan.step_seconds, LEAST_PROJECT_SECONDS * (lines > SMALL_SCRIPT_LINES))
 
 
 def _confirming_seconds(bench: Bench) -> float:

@@ -13,6 +13,11 @@ CONVERSIONS = {
     "tuple of half": "tuple(part.float() for part in {name})",
     "list of half": "[part.float() for part in {name}]",
 }
+CALLER = """
+def {name}(model, /, *args, **kwargs):
+    with {context}:
+        return model(*args, **kwargs)
+"""
 DEFERRED = (cst.IfExp, cst.BooleanOperation, cst.Lambda, cst.BaseComp)
 
 
@@ -36,7 +41,7 @@ class Autocast:
         changes = []
         for group in statements.values():
             changes += self._around(self.evidence.source(found[group[0]]), {c: outputs[found[c]] for c in group})
-        changes = _without_repeated_casts(changes)
+        changes = _without_repeats(changes)
         for cast in {cast.site: cast for _, run in calls for cast in run.casts}.values():
             changes += self._widen(cast)
         kept = [self._keep_in_fp32(module) for _, run in calls for module in run.fragile]
@@ -51,7 +56,7 @@ class Autocast:
         first = next(iter(calls))
         statement, (context, changes) = source.statement(first), self._context(source)
         if not isinstance(statement, cst.SimpleStatementLine) or len(statement.body) > 1:
-            raise Declined(f"the model call at {source.site(first)} is not a statement of its own")
+            return changes + self._in_place(source, calls)
         action = statement.body[0]
         if isinstance(action, cst.Assign) and action.value is first and calls[first] not in ("half", "clean"):
             changes += _convert_targets(source, action, calls[first])
@@ -74,11 +79,23 @@ class Autocast:
                 source.span(each)[1] <= source.span(call)[0] and not _builds_a_loss(source, each) for each in others
             )
             if runs_earlier or len(source.lines(call)) > 1 or _is_deferred(source, call):
-                raise Declined(f"the model call at {source.site(call)} cannot be moved onto a line of its own")
+                return self._in_place(source, calls)
             name = source.unused_name(f"output{index}" if len(calls) > 1 else "output")
             lines.append(f"    {name} = {source.code(call)}{'.float()' * (calls[call] == 'half')}")
             changes += edits.replace(source, call, name)
         return edits.insert_before(source, statement, "\n".join(lines)) + changes
+
+    def _in_place(self, source: Source, calls: dict[cst.Call, Outputs]) -> list[Edit]:
+        """For calls that can get no line of their own, as in a comprehension."""
+        name = source.unused_name("with_autocast")
+        changes = edits.after_imports(source, CALLER.format(name=name, context=self._context(source)[0]))
+        for call, outputs in calls.items():
+            if outputs not in ("half", "clean") or not call.args:
+                raise Declined(f"what the model returns at {source.site(call)} cannot be cast back to fp32")
+            start, end = source.span(call)[0], source.span(call.args[0])[0]
+            changes += edits.splice(source, start, end, f"{name}({source.code(call.func)}, ")
+            changes += edits.call_method(source, call, "float()") if outputs == "half" else []
+        return changes
 
     def _widen(self, cast: Cast) -> list[Edit]:
         source = self.evidence.source(cast.site)
@@ -129,9 +146,10 @@ class Autocast:
         return changes + edits.define_before(source, first_use, definition) + edits.replace(source, built.func, name)
 
 
-def _without_repeated_casts(changes: list[Edit]) -> list[Edit]:
-    """Two calls may assign to one name, whose fields are then cast for both."""
-    return [edit for index, edit in enumerate(changes) if edit.text != ".float()" or edit not in changes[:index]]
+def _without_repeats(changes: list[Edit]) -> list[Edit]:
+    """Two calls may assign to one name, whose fields are then cast for both, or may share a helper."""
+    are_shared = [edit.text == ".float()" or "def with_autocast" in edit.text for edit in changes]
+    return [edit for index, edit in enumerate(changes) if not (are_shared[index] and edit in changes[:index])]
 
 
 def _is_within(source: Source, node: cst.CSTNode, calls: dict[cst.Call, Outputs]) -> bool:

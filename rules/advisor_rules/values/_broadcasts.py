@@ -13,7 +13,7 @@ from advisor.analysis.recorded_calls import called_name, operands
 from advisor.analysis.taped import CASTS, ELEMENTWISE, REDUCTIONS, Taped, shape_text
 from advisor.analysis.variables import number
 from advisor.engine import Declined
-from advisor.model.tape import TapedCall
+from advisor.model.tape import TapedCall, TapedTensor
 from advisor.patching import Source, edits
 from advisor_rules.values._dear import (
     LARGE,
@@ -121,21 +121,8 @@ def _narrow(
     taped: Taped, inlining: Inlining, wide: TapedCall, sides: list[cst.BaseExpression]
 ) -> list[cst.BaseExpression]:
     """The operands without their `expand` or `repeat`, which broadcasting makes needless."""
-    source, kept, shapes = inlining.source, [], []
-    for side, given in zip(sides, wide.inputs, strict=False):
-        value = Inlining(source, inlining.root).value(side)
-        made = taped.written_as(source, value) if isinstance(value, cst.Call) else None
-        if made and made.name in WIDENING and isinstance(value, cst.Call):
-            narrow = operands(source, value)[0]
-            new_axis = taped.written_as(source, narrow)
-            adds_an_axis = new_axis and new_axis.name in ("unsqueeze", "__getitem__")
-            lengths = zip(made.inputs[0].shape[::-1], given.shape[::-1], strict=False)
-            if any(few not in (1, many) for few, many in lengths) or (made.name == "repeat" and not adds_an_axis):
-                raise Declined(f"the `repeat` at {made.site} does more than a broadcast would")
-            inlining.value(side)
-            side, given = narrow, made.inputs[0]
-        kept.append(side)
-        shapes.append(given.shape)
+    narrowed = [without_widening(taped, inlining, *each) for each in zip(sides, wide.inputs, strict=False)]
+    kept, shapes = [side for side, _ in narrowed], [shape for _, shape in narrowed]
     whole = [max(each) for each in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)][::-1]
     if any(len(each.shape) == len(whole) and math.prod(each.shape) > math.prod(whole) for each in wide.inputs):
         raise Declined(f"both operands at {wide.site} are repeated along one axis")
@@ -144,6 +131,25 @@ def _narrow(
     if len({each[-1] for each in shapes}) > 1 and len({each.shape[-1] for each in wide.inputs}) == 1:
         raise Declined(f"an operand at {wide.site} is repeated along the last axis")
     return kept
+
+
+def without_widening(
+    taped: Taped, inlining: Inlining, side: cst.BaseExpression, given: TapedTensor
+) -> tuple[cst.BaseExpression, list[int]]:
+    """The operand before its `expand` or `repeat`, if it has one, and the shape that it has there."""
+    source = inlining.source
+    value = Inlining(source, inlining.root).value(side)
+    made = taped.written_as(source, value) if isinstance(value, cst.Call) else None
+    if not (made and made.name in WIDENING and isinstance(value, cst.Call)):
+        return side, given.shape
+    narrow = operands(source, value)[0]
+    new_axis = taped.written_as(source, narrow)
+    adds_an_axis = new_axis and new_axis.name in ("unsqueeze", "__getitem__")
+    lengths = zip(made.inputs[0].shape[::-1], given.shape[::-1], strict=False)
+    if any(few not in (1, many) for few, many in lengths) or (made.name == "repeat" and not adds_an_axis):
+        raise Declined(f"the `repeat` at {made.site} does more than a broadcast would")
+    inlining.value(side)
+    return narrow, made.inputs[0].shape
 
 
 def _by_helper(

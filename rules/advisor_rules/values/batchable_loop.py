@@ -1,3 +1,4 @@
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -6,10 +7,10 @@ from statistics import median
 import libcst as cst
 
 from advisor.analysis.taped import VIEWS, Taped, cost_of_lines
-from advisor.engine import Evidence, Problem, rule
+from advisor.engine import Evidence, Fix, Problem, rule
 from advisor.model.tape import TapedCall
 from advisor.patching import Source
-from advisor_rules.values import _mapping
+from advisor_rules.values import _filling, _mapping
 
 FEWEST_ITERATIONS = 16
 SMALL_RESULT, SMALL_INPUT = 4096, 65_536
@@ -23,7 +24,8 @@ def batchable_loop(evidence: Evidence) -> Iterator[Problem]:
 
     **Fix.** The loop's body becomes a function, and `torch.vmap` runs it for all iterations at once. That covers
     comprehensions, and loops over `range` or over the rows of tensors that write a cell, count in one, append to a
-    list or add to a sum. Class: `rounding`.
+    list or add to a sum. Class: `rounding`. A loop that sets cells to Python numbers, as in padding a batch of word
+    indices, becomes one write for each row. Class: `exact`.
 
     **Assumes** that the functions in the body are torch's, and that its layers have no hooks.
 
@@ -46,12 +48,24 @@ def batchable_loop(evidence: Evidence) -> Iterator[Problem]:
                 title="This loop works on one small piece at a time",
                 evidence=[
                     f"It makes {count:,} torch calls {'in each step' if steps else 'between the watched steps'}, "
-                    f"most of them on {median(c.output.size for c in calls if c.output):,.0f} values or fewer."
+                    f"most of them on {median(map(_size, calls)):,.0f} values or fewer."
                 ],
                 cost=cost,
-                fix=partial(_mapping.vectorize, taped, source, loop),
+                fix=partial(_in_one_call, taped, source, loop),
                 advice="Compute all iterations in one call on the whole tensor.",
             )
+
+
+def _in_one_call(taped: Taped, source: Source, loop: cst.For | cst.BaseSimpleComp) -> Fix:
+    filling = _filling.filling_loop(taped, source, loop) if isinstance(loop, cst.For) else None
+    return _filling.write_rows(taped, source, filling) if filling else _mapping.vectorize(taped, source, loop)
+
+
+def _size(call: TapedCall) -> float:
+    """Of what it returns or writes."""
+    if call.name == "__setitem__":
+        return max((each.size for each in call.inputs[1:]), default=1)
+    return call.output.size if call.output else math.inf
 
 
 def _loops(taped: Taped) -> dict[tuple[Source, cst.For | cst.BaseSimpleComp], list[TapedCall]]:
@@ -61,8 +75,8 @@ def _loops(taped: Taped) -> dict[tuple[Source, cst.For | cst.BaseSimpleComp], li
     loops: dict[tuple[Source, cst.For | cst.BaseSimpleComp], list[TapedCall]] = defaultdict(list)
     for call in taped.calls:
         repeats = call.calls_in_steps / call.steps if call.steps else call.calls / 4
-        is_small = call.output and call.output.size <= SMALL_RESULT
-        is_small = is_small and (call.name in VIEWS or all(each.size <= SMALL_INPUT for each in call.inputs))
+        takes_little = call.name in (*VIEWS, "__setitem__") or all(each.size <= SMALL_INPUT for each in call.inputs)
+        is_small = takes_little and _size(call) <= SMALL_RESULT
         for site in call.stack if repeats >= FEWEST_ITERATIONS and is_small else ():
             source = taped.evidence.source(site)
             around = source.loops_around(source.statement_at(site.line))

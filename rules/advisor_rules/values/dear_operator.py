@@ -3,7 +3,15 @@ from functools import partial
 
 from advisor.analysis.taped import Taped
 from advisor.engine import Evidence, Problem, rule
-from advisor_rules.values import _broadcasts, _dense_targets, _products, _slow_forms, _temporaries, _wasted_rows
+from advisor_rules.values import (
+    _broadcasts,
+    _copies,
+    _dense_targets,
+    _products,
+    _slow_forms,
+    _temporaries,
+    _wasted_rows,
+)
 from advisor_rules.values._dear import Dear, as_one_fix
 
 KINDS = (
@@ -15,6 +23,8 @@ KINDS = (
     _wasted_rows.products_with_zeros,
     _wasted_rows.dropped_rows,
     _broadcasts.broadcasts,
+    _copies.repeated_rows,
+    _copies.gathered_copies,
     _slow_forms.norms_across_rows,
     _slow_forms.slices_in_a_loop,
     _temporaries.collected_outputs,
@@ -35,6 +45,8 @@ def dear_operator(evidence: Evidence) -> Iterator[Problem]:
     | Cosine similarities of all pairs | A product of the normalised rows |
     | A product with a one-hot or a diagonal matrix | A look-up, or a scaling of rows |
     | A linear layer of whose rows few are taken | The layer on those rows |
+    | A linear layer on repeated rows, joined in pairs | Each part times its own columns, and a broadcast sum |
+    | Rows that are gathered many times over for one product | None is written |
     | On a CPU, a norm along an axis that is not the last | The root of a sum of squares |
     | A slice of a large tensor in each iteration of a loop | One `unbind` before the loop |
     | `cat` in a loop | A list, and one `cat` after the loop |

@@ -82,3 +82,29 @@ def test_loops_whose_iterations_are_not_independent_keep_their_code(lab):
     reasons = {each.line: each.declined for each in probe.findings(RULE)}
     assert sorted(reasons) == [7, 9, 11]
     assert "`torch.rand`" in reasons[7] and "more than an index" in reasons[9] and "after the loop" in reasons[11]
+
+
+def test_numbers_that_are_written_cell_by_cell_are_written_by_rows(lab):
+    probe = lab.probe(
+        script(
+            "words = [[(3 * i + j) % 7 for j in range(i)] for i in range(9)]",
+            "ids, sums, late = torch.zeros(9, 8).long(), torch.ones(20), torch.zeros(20)",
+            "for i, sentence in enumerate(words):",
+            "    for j, word in enumerate(sentence):",
+            "        ids[i][j] = word + 0.5 if word else 9",
+            "for k in range(20):",
+            "    sums[k] = len(sums.shape) + k",
+            "for m in range(20):",
+            "    late[m] = m / 3",
+            "return x.mean() * (ids * torch.arange(8)).sum() / (sums.sum() + late[m])",
+        )
+    )
+    assert [each.declined is None for each in sorted(probe.findings(RULE), key=lambda e: e.line)] == [
+        True,
+        False,
+        False,
+    ]
+    fix = probe.diagnose(RULE).candidates[0].alternatives[0]
+    assert "ids[i][:len(row_values)] = ids[i].new_tensor(row_values)" in probe.patched(fix)
+    result = probe.gate(fix)
+    assert result.passed and result.effect == "exact", result.checks

@@ -148,3 +148,23 @@ def test_large_tensors_that_are_needed_are_no_finding(lab):
         )
     )
     assert probe.state(RULE) == "passed"
+
+
+def test_a_layer_on_pairs_is_split_and_other_copies_are_named(lab):
+    probe = lab.probe(
+        script(
+            "left = x[:, None, :20].expand(64, 64, 20)",
+            "pairs = torch.cat([left, table[:, :12].unsqueeze(0).repeat(64, 1, 1)], dim=-1)",
+            "scores = head(pairs).tanh()",
+            "tiled = head(torch.cat([x[:, :16].repeat(64, 1), table[:, :16].repeat_interleave(64, 0)], 1)).tanh()",
+            "keys = (x * 2)[None].expand(64, 64, 32)[torch.arange(64)[:, None], torch.randint(64, (64, 60))]",
+            "sampled = x[:, None] @ keys.transpose(1, 2)",
+            "return (scores * torch.arange(64)[:, None]).mean() + tiled.mean() + sampled.mean()",
+        )
+    )
+    assert sorted(each.line for each in probe.findings(RULE))[-1] == 16 and len(probe.findings(RULE)) == 2
+    (fix,) = all_fixes(probe)
+    assert "linear_of_parts(head, x[:, None, :20], table[:, :12].unsqueeze(0))" in probe.patched(fix)
+    assert "tiled = head(torch.cat(" in probe.patched(fix)
+    result = probe.gate(fix)
+    assert result.passed, str([each.detail for each in result.checks if not each.passed])

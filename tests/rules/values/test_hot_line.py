@@ -3,6 +3,7 @@ from dataclasses import replace
 from advisor.analysis.line_costs import share_between_steps
 from advisor.engine.discovery import choose
 from advisor.engine.outcomes import diagnose
+from advisor_rules.values import hot_line
 
 SCRIPT = """
     import gc, time
@@ -46,3 +47,18 @@ def test_a_slower_second_training_is_not_taken_for_time_between_steps(lab):
     evidence = lab.probe(slow).evidence
     longer = replace(evidence.live, plan=evidence.plan.model_copy(update={"epoch_seconds": 5}))
     assert share_between_steps(replace(evidence, probed=longer)) < 0.5
+
+
+def test_a_slow_line_of_the_set_up_is_named_where_its_time_adds_up(lab, monkeypatch):
+    monkeypatch.setattr(hot_line, "SLOW_SET_UP_SECONDS", 0.8)
+    monkeypatch.setattr(hot_line, "HOT_SHARE", 0.05)
+    prepare = """import time, torch
+    def parse():
+        time.sleep(0.5)
+        time.sleep(0.5)
+    def load():
+        return parse()
+    load()"""
+    evidence = lab.probe(EPOCHS.replace("import time, torch", prepare)).evidence
+    findings = diagnose(choose(["hot-line"], []), evidence).findings
+    assert [each.line for each in findings if each.cost.job_share and each.line < 9] == [6]
