@@ -9,6 +9,7 @@ from advisor.model.weighing import Weighing
 
 TRAINING: tuple[Moment, ...] = ("forward", "backward")
 NOTABLE_SHARE = 0.1
+SMALLEST_SHARE_OF_LIMIT = 0.002
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,12 @@ class Overweight:
     def working_bytes(self, moments: Collection[Moment]) -> int:
         """As it was weighed."""
         return max((peak.working_bytes for peak in self.peaks if peak.moment in moments), default=0)
+
+    def is_notable(self, weighed_bytes: float) -> bool:
+        """Whether that much of a training step is worth a finding. A graph that outlives steps is none of theirs."""
+        left_over = sum(peak.kinds.get("activations", 0) for peak in self.peaks if peak.moment == "update")
+        is_of_a_step = left_over < (1 - NOTABLE_SHARE) * self.working_bytes(TRAINING)
+        return is_of_a_step and weighed_bytes * self.scale > SMALLEST_SHARE_OF_LIMIT * self.limit_bytes
 
     def is_tight(self, moments: Collection[Moment]) -> bool:
         return self.expected_bytes(moments=moments) > (1 - NOTABLE_SHARE) * self.limit_bytes

@@ -51,6 +51,8 @@ class WeighedCall(Record):
     """Of its positional arguments. None for one that is no tensor."""
     output_shape: list[int] | None
     """None unless it returns one tensor."""
+    tuple_rows: int | None = None
+    """Where it returns a plain tuple of tensors, the length that they share."""
     working_bytes: int
     builds_a_graph: bool
     """Whether any call from here did."""
@@ -75,7 +77,12 @@ class WeighedLoss(Record):
     """The rows of each tensor that its function has a name for. `batch["x"]` stands for an item of a mapping."""
     means: list[str]
     """The variables that hold a single number which is made of means over the batch."""
+    sums: list[str] = []
+    """Those that hold a number which is made of sums over the batch."""
+    ratios: list[str] = []
+    """Those that hold such a sum, divided by something that has no gradient."""
     rows: int
+    is_a_sum: bool = False
     is_a_mean: bool
     """Whether it is made of means over the batch, by sums and constant factors alone."""
     ignoring: Ignoring | None

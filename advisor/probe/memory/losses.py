@@ -1,13 +1,13 @@
 """Reads a loss's graph, to tell whether its gradient can be added up over parts of the batch."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from ...model.weighing import Ignoring
 
-MEAN, USUALLY_IGNORED = 1, -100
+MEAN, SUM, USUALLY_IGNORED = 1, 2, -100
 LINEAR = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze")
 SCALING = ("Mul", "Div")
 SELECTING = ("Index", "MaskedSelect", "IndexSelect")
@@ -24,21 +24,31 @@ def tensors_by_name(torch: Any, frame: FrameType) -> dict[str, Any]:
     return found
 
 
-def means_by_name(torch: Any, frame: FrameType, rows: int) -> list[str]:
+def numbers_by_name(torch: Any, frame: FrameType, test: Callable[[Any], bool]) -> list[str]:
     numbers = {name: each for name, each in frame.f_locals.items() if isinstance(each, torch.Tensor) and not each.dim()}
     found = []
     for name, each in numbers.items():
         with contextlib.suppress(RuntimeError):  # the graph of an earlier step has been freed
-            found += [name] * (read(each, {}, rows) == (True, None))
+            found += [name] * test(each)
     return found
+
+
+def is_a_sum(node: Any) -> bool:
+    terms = list(_terms(node))
+    return bool(terms) and all(_adds_up(term) for term, _ in terms)
+
+
+def is_a_ratio(node: Any) -> bool:
+    """Whether it is a sum over something that has no gradient."""
+    return bool(node) and _kind(node) == "Div" and len(_parents(node)) == 1 and is_a_sum(node.next_functions[0][0])
 
 
 def read(loss: Any, variables: dict[str, Any], rows: int) -> tuple[bool, Ignoring | None]:
     """Whether it is made of means, and the labels that they leave out."""
     terms = list(_terms(loss.grad_fn))
-    if not terms or not all(map(_is_a_mean, terms)):
+    if not terms or not all(rows in divisors if _adds_up(term) else _is_a_mean(term) for term, divisors in terms):
         return False, None
-    ignoring = [each for each in terms if _ignores(each, rows)]
+    ignoring = [term for term, _ in terms if not _adds_up(term) and _ignores(term, rows)]
     if not ignoring:
         return True, None
     value, labels = _ignored_value(ignoring[0]), ignoring[0]._saved_target
@@ -66,19 +76,28 @@ def _parents(node: Any) -> list[Any]:
     return [parent for parent, _ in node.next_functions if parent]
 
 
-def _terms(node: Any) -> Iterator[Any]:
+def _terms(node: Any, divisors: tuple[float, ...] = ()) -> Iterator[tuple[Any, tuple[float, ...]]]:
+    """Each with the numbers that it is divided by."""
     if node and (_kind(node) in LINEAR or (_kind(node) in SCALING and _has_a_plain_factor(node))):
+        more = (float(node._saved_other),) if _kind(node) == "Div" else ()
         for parent in _parents(node):
-            yield from _terms(parent)
+            yield from _terms(parent, divisors + more)
     elif node:
-        yield node
+        yield node, divisors
+
+
+def _adds_up(node: Any) -> bool:
+    return _kind(node) == "Sum" or getattr(node, "_saved_reduction", None) == SUM
 
 
 def _has_a_plain_factor(node: Any) -> bool:
     """A divisor that is a tensor, such as a mask's sum, differs from part to part."""
     if len(_parents(node)) > 1 or not (node.next_functions[0][0] or _kind(node) == "Mul"):
         return False
-    return _kind(node) == "Mul" or getattr(node._saved_other, "itemsize", 8) == 8  # as a Python number has
+    if _kind(node) == "Mul":
+        return True
+    divisor = node._saved_other  # a Python number is saved with 8 bytes, and yields to a narrower tensor's type
+    return bool(divisor.element_size() == 8 > (divisor * divisor.new_ones(()).char()).element_size())
 
 
 def _is_a_mean(node: Any) -> bool:

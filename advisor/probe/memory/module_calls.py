@@ -13,6 +13,7 @@ from ..hooks.module_names import owner_on_the_stack
 from ..hooks.sites import Sites
 from ..hooks.work import Work, tensors_in
 from .moments import Moments
+from .split_evaluation import shared_rows
 
 WORTH_SPLITTING_BYTES = 16 << 20
 TESTED_ROWS = 3
@@ -104,12 +105,14 @@ class ModuleCalls:
         known = self.calls.get(key)
         if not known or working > known.working_bytes:
             shapes = [self._shape(each) for each in given]
-            is_tested = self.tests_rows and not (builds_a_graph or self._open) and working > self._worth_splitting
+            trains = builds_a_graph and module.training
+            is_tested = self.tests_rows and not (trains or self._open) and working > self._worth_splitting
             self.calls[key] = WeighedCall(
                 site=site,
                 type=type(module).__name__,
                 shapes=shapes,
                 output_shape=self._shape(output),
+                tuple_rows=shared_rows(self.torch, output) if type(output) is tuple else None,
                 working_bytes=working,
                 builds_a_graph=builds_a_graph or bool(known and known.builds_a_graph),
                 rows_are_independent=self._treats_rows_apart(module, given, output) if is_tested else None,
@@ -120,18 +123,22 @@ class ModuleCalls:
         return list(value.shape) if isinstance(value, self.torch.Tensor) and not value.is_nested else None
 
     def _treats_rows_apart(self, module: Any, given: Any, output: Any) -> bool:
-        rows = (self._shape(output) or [0])[0]
+        rows = shared_rows(self.torch, output)
         few = [each[-TESTED_ROWS:] if (self._shape(each) or [0])[0] == rows else each for each in given]
         self.storages.is_paused = True
         try:
-            with self.work.unseen():
-                alone, whole = module(*few).float(), output[-TESTED_ROWS:].float()
-            tolerance = 1e-3 if output.element_size() > 2 else 3e-2
-            return alone.shape == whole.shape and bool((alone - whole).norm() <= tolerance * whole.norm())
+            with self.work.unseen(), self.torch.no_grad():
+                pairs = list(zip(tensors_in(module(*few)), tensors_in(output), strict=True))
+                return bool(rows) and all(_agree(alone, whole[-TESTED_ROWS:]) for alone, whole in pairs)
         except Exception:  # the model needs all of its rows
             return False
         finally:
             self.storages.is_paused = False
+
+
+def _agree(alone: Any, whole: Any) -> bool:
+    tolerance = (1e-3 if whole.element_size() > 2 else 3e-2) * whole.float().norm()
+    return alone.shape == whole.shape and bool((alone.float() - whole.float()).norm() <= tolerance)
 
 
 def _leaves(module: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Runs a model's calls without gradients in parts, for a script that cannot evaluate at its full size here."""
+"""Runs a model's calls outside training in parts, for a script that cannot evaluate at its full size here."""
 
 import math
 from functools import partial
@@ -14,7 +14,8 @@ def split_evaluation(divisor: int, torch: Any) -> None:
     @wrap(torch.nn.Module, "_call_impl")
     def _(call: Any, module: Any, *given: Any, **options: Any) -> Any:
         nonlocal is_splitting
-        if is_splitting or torch.is_grad_enabled() or "forward" in vars(module) or not _keeps_rows_apart(torch, module):
+        trains = torch.is_grad_enabled() and module.training
+        if is_splitting or trains or "forward" in vars(module) or not _keeps_rows_apart(torch, module):
             return call(module, *given, **options)
         vars(module)["forward"], is_splitting = partial(_in_parts, torch, divisor, module.forward), True
         try:
@@ -30,9 +31,18 @@ def _keeps_rows_apart(torch: Any, module: Any) -> bool:
     return next(module.parameters(), None) is not None and not any(mixes)
 
 
+def shared_rows(torch: Any, value: Any) -> int:
+    """The length of a tensor, or of each in a plain tuple. It is 0 for anything else."""
+    lengths = {
+        len(each) if isinstance(each, torch.Tensor) and each.dim() and not each.is_nested else 0
+        for each in (value if type(value) is tuple else [value])
+    }
+    return lengths.pop() if len(lengths) == 1 else 0
+
+
 def _in_parts(torch: Any, divisor: int, forward: Any, *given: Any, **options: Any) -> Any:
     def rows_of(value: Any) -> int:
-        return len(value) if isinstance(value, torch.Tensor) and value.dim() and not value.is_nested else 0
+        return 0 if type(value) is tuple else shared_rows(torch, value)
 
     rows = next(filter(None, map(rows_of, given)), 0)
     if rows < 2 or rows in map(rows_of, options.values()):
@@ -40,6 +50,6 @@ def _in_parts(torch: Any, divisor: int, forward: Any, *given: Any, **options: An
     size, results = math.ceil(rows / divisor), []
     for start in range(0, rows, size):
         results.append(forward(*(a[start : start + size] if rows_of(a) == rows else a for a in given), **options))
-        if rows_of(results[-1]) != min(size, rows - start):
+        if shared_rows(torch, results[-1]) != min(size, rows - start):
             return forward(*given, **options)
-    return torch.cat(results)
+    return tuple(map(torch.cat, zip(*results, strict=True))) if type(results[0]) is tuple else torch.cat(results)

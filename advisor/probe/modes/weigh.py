@@ -5,6 +5,8 @@ import os
 import sys
 import threading
 import time
+from functools import partial
+from types import FrameType
 from typing import Any
 
 from ...model.base import Site
@@ -91,26 +93,33 @@ class WeighMode(Observer):
         given = moments.last_input
         if not (frame and stacks and given and given[0] and self.calls and len(event.subject) == 1):
             return
-        site, variables = self.session.sites.of(frame), losses.tensors_by_name(self.work.torch, frame)
-        moments.storages.is_paused = True
-        try:
-            is_a_mean, ignoring = losses.read(event.subject[0], variables, given[0][0])
-        finally:
-            moments.storages.is_paused = False
-        seen = WeighedLoss(
-            site=site,
+        with self.work.torch._C._DisableTorchDispatch():
+            seen = self._described(event.subject[0], frame, stacks, given[0][0], self.calls)
+        known = self.losses.setdefault(identity([seen.site]), seen)
+        known.is_a_mean, known.ignoring = known.is_a_mean and seen.is_a_mean, known.ignoring or seen.ignoring
+        known.is_a_sum &= seen.is_a_sum
+        known.uses_batch_statistics, known.draws = seen.uses_batch_statistics, known.draws or seen.draws
+
+    def _described(
+        self, loss: Any, frame: FrameType, stacks: list[list[Site]], rows: int, calls: ModuleCalls
+    ) -> WeighedLoss:
+        variables = losses.tensors_by_name(self.work.torch, frame)
+        numbers = partial(losses.numbers_by_name, self.work.torch, frame)
+        is_a_mean, ignoring = losses.read(loss, variables, rows)
+        return WeighedLoss(
+            site=self.session.sites.of(frame),
             forward_stacks=stacks,
             variables={name: len(tensor) for name, tensor in variables.items()},
-            means=losses.means_by_name(self.work.torch, frame, given[0][0]),
-            rows=given[0][0],
+            means=numbers(lambda each: losses.read(each, {}, rows) == (True, None)),
+            sums=numbers(lambda each: losses.is_a_sum(each.grad_fn)),
+            ratios=numbers(lambda each: losses.is_a_ratio(each.grad_fn)),
+            rows=rows,
             is_a_mean=is_a_mean,
+            is_a_sum=losses.is_a_sum(loss.grad_fn),
             ignoring=ignoring,
-            uses_batch_statistics=self.calls.uses_batch_statistics,
+            uses_batch_statistics=calls.uses_batch_statistics,
             draws=random_state() != self.state_at_forward,
         )
-        known = self.losses.setdefault(identity([site]), seen)
-        known.is_a_mean, known.ignoring = known.is_a_mean and is_a_mean, known.ignoring or ignoring
-        known.uses_batch_statistics, known.draws = seen.uses_batch_statistics, known.draws or seen.draws
 
     def _after(self, event: Event) -> None:
         if self.moments and "tick" in event.notes:

@@ -16,7 +16,11 @@ class Accumulation:
         self.source, self.loss = evidence.source(loss.site), loss
         self.backward = self.source.call_at(loss.site)
         self.block = self._block()
-        self.before = [each for each in self.block if self._clears_gradients(each)]
+        self.divisor, counting = self._divisor()
+        if not (self.divisor or loss.is_a_mean or loss.is_a_sum):
+            raise Declined("the loss is no plain mean over the batch, nor a sum")
+        self.is_weighted = loss.is_a_mean and not self.divisor
+        self.before = [each for each in self.block if self._clears_gradients(each) or each in counting]
         self.inside = [each for each in self.block[:-1] if each not in self.before and self._only_assigns(each)]
         self.after = [each for each in self.block[:-1] if each not in (*self.before, *self.inside)]
         self.made = variables.changed_in(self.source, self.inside)
@@ -37,6 +41,27 @@ class Accumulation:
         if min(starts) < 0 or min(starts) == len(siblings) - 1:
             raise Declined("the model's call and the backward pass are not lines of one block")
         return siblings[min(starts) :]
+
+    def _divisor(self) -> tuple[cst.BaseExpression | None, list[Statement]]:
+        """What a summed loss is divided by, if the batch alone decides that, and the lines that it needs."""
+        source, parts = self.source, {each: variables.only_part(each) for each in self.block[:-1]}
+        roots = variables.names_in(source, self.backward) & set(self.loss.ratios)
+        setters = [each for each in parts if roots & variables.changed_in(source, [each])]
+        value = getattr(parts[setters[0]], "value", None) if len(setters) == 1 else None
+        if not (isinstance(value, cst.BinaryOperation) and isinstance(value.operator, cst.Divide)):
+            return None, []
+        needed, counting = variables.names_in(source, value.right), list[Statement]()
+        called = {site.line for stack in self.loss.forward_stacks for site in stack if site.file == source.file}
+        for statement, part in reversed(parts.items()):
+            if needed & (changed := variables.changed_in(source, [statement])):
+                is_plain = isinstance(part, cst.Assign) and {variables.assigned_name(part)} == changed
+                if not (is_plain and called.isdisjoint(source.lines(statement))) or statement is setters[0]:
+                    return None, []
+                if any(map(self._is_read_before_it_is_set, changed)):
+                    return None, []
+                needed |= variables.names_in(source, cst.ensure_type(part, cst.Assign).value)
+                counting.append(statement)
+        return value.right, counting
 
     def _clears_gradients(self, statement: Statement) -> bool:
         part = variables.only_part(statement)
@@ -147,18 +172,21 @@ class Accumulation:
         joined, imports = self._joined(lists)
         # A part without any label has a mean that is no number, and no gradient.
         mean = f"({share} * {{}}.detach()).masked_fill({share} == 0, 0)" if ignoring else f"{share} * {{}}.detach()"
-        kept = [f"{lists[n]}.append({('{}.detach()' if n in self.loss.variables else mean).format(n)})" for n in later]
+        means = [name for name in later if self._is_a_mean(name)]
+        kept = [f"{lists[name]}.append({(mean if name in means else '{}.detach()').format(name)})" for name in later]
+        whole = source.unused_name("divisor")
         body = [
             f"{rows} = slice({start}, {start} + {size})",
             *(f"{part} = {{key: value[{rows}] for key, value in {name}.items()}}" for name, part in mappings.items()),
-            f"{share} = {weight}",
-            *(self._text(each, parts) for each in self.inside),
-            self._text(self.block[-1], {self.root: self._weighted(share)}),
+            *[f"{share} = {weight}"] * (self.is_weighted or bool(means)),
+            *(self._text(each, parts, whole) for each in self.inside),
+            self._text(self.block[-1], {self.root: self._weighted(share)} if self.is_weighted else {}),
             *kept,
         ]
         lines = [
             *(self._text(each, {}) for each in self.before),
             "# The batch goes through in parts to save memory. Their gradients add up to those of the whole.",
+            *([f"{whole} = {source.code(self.divisor)}"] if self.divisor else []),
             *(f"{each} = []" for each in lists.values()),
             f"for {start} in range(0, {count}, {size}):",
             indent("\n".join(body), "    "),
@@ -167,13 +195,16 @@ class Accumulation:
         ]
         return [*imports, *edits.replace_statements(source, self.block[0], self.block[-1], "\n".join(lines))]
 
+    def _is_a_mean(self, name: str) -> bool:
+        return self.is_weighted if name == self.root else name in self.loss.means
+
     def _joined(self, lists: dict[str, str]) -> tuple[list[str], list[Edit]]:
         lines, imports = [], list[Edit]()
         for name, parts in lists.items():
             if self.loss.variables.get(name) == self.loss.rows:
                 cat, imports = edits.reference(self.source, "torch.cat")
                 lines.append(f"{name} = {cat}({parts})")
-            elif name == self.root or name in self.loss.means:
+            elif name in (self.root, *self.loss.means, *self.loss.sums):
                 lines.append(f"{name} = sum({parts})")
             else:
                 raise Declined(f"`{name}` is read after the backward pass, and cannot be put together from parts")
@@ -186,7 +217,7 @@ class Accumulation:
         is_bare = isinstance(self.source.parent(mention), cst.Arg) and receiver(self.backward) is not mention
         return f"{share} * {self.root}" if is_bare else f"({share} * {self.root})"
 
-    def _text(self, statement: Statement, replacements: dict[str, str]) -> str:
+    def _text(self, statement: Statement, replacements: dict[str, str], divisor: str = "") -> str:
         """With its comments, without the block's indent, and with some variables replaced."""
         source, lines = self.source, self.source.lines(statement)
         comments = sum(bool(each.comment) for each in statement.leading_lines) and len(statement.leading_lines)
@@ -194,6 +225,9 @@ class Accumulation:
         text, found = source.text[first : source.line_start(lines.stop)], []
         for name, code in replacements.items():
             found += [(*source.span(node), code) for node in source.mentions(name, statement)]
+        if divisor and self.divisor and variables.contains(source, statement, self.divisor):
+            start, end = source.span(self.divisor)
+            found = [*(each for each in found if not start <= each[0] < end), (start, end, divisor)]
         for start, end, code in sorted(found, reverse=True):
             text = text[: start - first] + code + text[end - first :]
         bare = [line.removeprefix(source.indent(statement)) for line in NEWLINE.split(text.rstrip())]

@@ -20,7 +20,7 @@ def evaluation_in_chunks(evidence: Evidence) -> Iterator[Problem]:
     """A model that is given a whole validation set in one call holds every layer's output for all of it at once. That
     can take more memory than training does.
 
-    **Found** in a job that is over its memory limit, as a model call without gradients that holds much of the peak.
+    **Found** in a job that is over its memory limit, as a model call outside training that holds much of the peak.
 
     **Fix.** Call the model on parts, and join the results. An `argmax` that follows is applied to each part. Class:
     `rounding`.
@@ -28,7 +28,7 @@ def evaluation_in_chunks(evidence: Evidence) -> Iterator[Problem]:
     **Assumes** that each row's result depends on that row alone. The probe tests that with a few rows by themselves.
 
     **Refused** where that test fails, as with BatchNorm or dropout in train mode, where the same line also trains, and
-    where the call returns anything but one tensor.
+    where the call returns anything but a tensor or a tuple of them.
     """
     overweight = evidence.overweight
     working = overweight.working_bytes(["evaluation"])
@@ -46,14 +46,14 @@ def evaluation_in_chunks(evidence: Evidence) -> Iterator[Problem]:
 
 
 def _in_parts(evidence: Evidence, seen: WeighedCall) -> list[Fix]:
-    if seen.builds_a_graph:
-        raise Declined("the same line also calls the model with gradients")
-    if not seen.output_shape:
-        raise Declined("the call does not return one tensor")
+    if seen.builds_a_graph and any(each.used and seen.site in each.stack for each in evidence.survey.forwards):
+        raise Declined("the same line also trains the model")
+    if not (rows := seen.output_shape[0] if seen.output_shape else seen.tuple_rows):
+        raise Declined("the call returns neither a tensor nor a tuple of tensors of one length")
     if not seen.rows_are_independent:
         raise Declined("a few rows by themselves give another result than they do in the whole")
     refuse_side_effects(evidence, evidence.overweight.weighing.blocks)
-    source, rows = evidence.source(seen.site), seen.output_shape[0]
+    source = evidence.source(seen.site)
     call = source.call_at(seen.site)
     given = [arg.value for arg in call.args if not arg.keyword]
     split = [each for each, shape in zip(given, seen.shapes, strict=False) if shape and shape[0] == rows]
@@ -68,20 +68,19 @@ def _in_parts(evidence: Evidence, seen: WeighedCall) -> list[Fix]:
         f"{a.keyword.value}={source.code(a.value)}" if a.keyword else parts.get(a.value) or source.code(a.value)
         for a in call.args
     )
-    whole = _with_reduction(source, call, len(seen.output_shape))
+    whole = _with_reduction(source, call, len(seen.output_shape)) if seen.output_shape else call
     each = f"{source.code(call.func)}({', '.join(words)}){source.text[source.span(call)[1] : source.span(whole)[1]]}"
     cat, imports = edits.reference(source, "torch.cat")
 
     def at(size: int) -> Fix:
         pieces = [f"{edits.operand(source, node)}.split({size})" for node in split]
         items = pieces[0] if len(pieces) == 1 else f"zip({', '.join(pieces)})"
+        results = f"[{each} for {', '.join(parts.values())} in {items}]"
+        joined = f"{cat}({results})" if seen.output_shape else f"tuple(map({cat}, zip(*{results})))"
         return Fix(
             title=f"Evaluate {size} samples at a time",
             effect="rounding",
-            edits=[
-                *imports,
-                *edits.replace(source, whole, f"{cat}([{each} for {', '.join(parts.values())} in {items}])"),
-            ],
+            edits=[*imports, *edits.replace(source, whole, joined)],
             relief=Relief(["evaluation"], share=1 - size / rows, slows=rows / size / MOST_PARTS / 100),
         )
 

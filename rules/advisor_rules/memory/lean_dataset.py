@@ -3,15 +3,23 @@ from functools import partial
 
 import libcst as cst
 
-from advisor.analysis import NotChangedInPlace, Place, variables
+from advisor.analysis import NeverUses, NotChangedInPlace, Place, variables
 from advisor.analysis.memory import NOTABLE_SHARE, Relief, in_words
 from advisor.engine import Cost, Declined, Edit, Evidence, Fix, Problem, rule
 from advisor.patching import Source, edits, method_name, receiver
+from advisor_rules.memory import _windows
 
-STACKING = ("torch.stack", "numpy.stack", "numpy.array", "numpy.asarray")
 WIDENING = ("float", "double", "long", "astype")
 SCALING = ("div", "mul", "sub", "add")
 NARROWED_SHARE = 0.75
+
+CONVERTING = '''class {name}({base}):
+    """Keeps the data in its narrow type, and converts each sample when it is fetched."""
+
+    def __getitem__(self, index):
+        sample = list(super().__getitem__(index))
+        sample[{position}] = {before}sample[{position}]{after}
+        return tuple(sample)'''
 
 
 @rule("lean-dataset", "The dataset takes more memory than its content")
@@ -22,7 +30,7 @@ def lean_dataset(evidence: Evidence) -> Iterator[Problem]:
     **Found** in a job that is over its memory limit, as data from the set-up that holds a tenth of the peak or more.
 
     **Fix.** Windows become a view of their series. A conversion such as `.float() / 255` moves to the places that index
-    the data. Class: `exact`.
+    the data, or into a subclass of `TensorDataset`. Class: `exact`.
 
     **Assumes** that no line, run or not, writes into the data or into what it was made from.
 
@@ -50,6 +58,8 @@ def lean_dataset(evidence: Evidence) -> Iterator[Problem]:
 
 
 def _slim(evidence: Evidence, near: Source, name: str, size: int) -> Fix:
+    if stacks := _windows.stacks_behind(evidence, name):
+        return _windows.as_view(stacks, size)
     found = [
         (source, each)
         for source in evidence.project.sources()
@@ -58,47 +68,17 @@ def _slim(evidence: Evidence, near: Source, name: str, size: int) -> Fix:
     if len(found) != 1 or not isinstance(made := found[0][1], cst.Assign) or len(made.targets) != 1:
         raise Declined(f"`{name}` is not made by one assignment")
     source = found[0][0]
-    if isinstance(made.value, cst.Call) and source.qualified(made.value.func) in STACKING:
-        title, (base, change), saved = "Make the windows a view", _as_view(source, made.value), size
-    else:
-        title, (base, change) = "Convert each batch when it is fetched", _convert_late(evidence, source, made)
-        saved = round(NARROWED_SHARE * size)
-    assumes = [NotChangedInPlace(Place(source, node)) for node in (base, made.value)]
-    return Fix(title, "exact", change, relief=Relief(data_bytes=saved), assumes=[*assumes])
-
-
-def _as_view(source: Source, stack: cst.Call) -> tuple[cst.BaseExpression, list[Edit]]:
-    match stack.args:
-        case [
-            cst.Arg(
-                value=cst.ListComp(
-                    elt=cst.Subscript(value=series, slice=[cst.SubscriptElement(slice=cst.Slice(step=None) as window)]),
-                    for_in=cst.CompFor(
-                        target=cst.Name(value=index),
-                        iter=cst.Call(func=cst.Name(value="range"), args=bounds),
-                        ifs=[],
-                        inner_for_in=None,
-                    ),
-                )
-            )
-        ] if window.lower and source.code(window.lower) == index and not source.has_name(index, within=series):
-            upper = window.upper
-        case _:
-            raise Declined("it is no stack of windows")
-    if not (isinstance(upper, cst.BinaryOperation) and isinstance(upper.operator, cst.Add)):
-        raise Declined("the windows' length cannot be told")
-    if source.code(upper.left) != index or source.has_name(index, within=upper.right):
-        raise Declined("the windows' length cannot be told")
-    length, given = source.code(upper.right), [source.code(arg.value) for arg in bounds]
-    starts = f":{given[0]}" if len(given) == 1 else ":".join(given)
-    if source.qualified(stack.func) == "torch.stack":
-        view = f"{edits.operand(source, series)}.unfold(0, {length}, 1).movedim(-1, 1)"
-        return series, edits.replace(source, stack, f"{view}[{starts}]")
-    numpy = source.code(stack.func).rpartition(".")[0]
-    if not numpy:
-        raise Declined("NumPy has no name in this file")
-    windows = f"{numpy}.lib.stride_tricks.sliding_window_view({source.code(series)}, {length}, axis=0)"
-    return series, edits.replace(source, stack, f"{numpy}.moveaxis({windows}, -1, 1)[{starts}]")
+    base, change = _convert_late(evidence, source, made)
+    return Fix(
+        title="Convert each batch when it is fetched",
+        effect="exact",
+        edits=change,
+        relief=Relief(data_bytes=round(NARROWED_SHARE * size)),
+        assumes=[
+            *(NotChangedInPlace(Place(source, node)) for node in (base, made.value)),
+            NeverUses((".tensors",), "would give the data as it was before its conversion"),
+        ],
+    )
 
 
 def _convert_late(evidence: Evidence, source: Source, made: cst.Assign) -> tuple[cst.BaseExpression, list[Edit]]:
@@ -121,20 +101,38 @@ def _convert_late(evidence: Evidence, source: Source, made: cst.Assign) -> tuple
     word = name.rpartition(".")[2]
     mentions = [each for each in source.mentions(name) if each is not target]
     named = [
-        each for file in evidence.project.sources() for each in file.find(cst.Attribute) if each.attr.value == word
+        each
+        for file in evidence.project.sources()
+        for each in file.find(cst.Attribute)
+        if each.attr.value == word and not (file.qualified(each) or "").startswith("torch.")
     ]
     imported = any(word in file.imports for file in evidence.project.sources())
     if imported or any(each is not target and each not in mentions for each in named):
         raise Declined(f"`{word}` may be read under another name")
+    if sum(isinstance(use, cst.Arg) and bool(_tensor_dataset(source, use)) for use in map(source.parent, mentions)) > 1:
+        raise Declined(f"`{name}` is given to several datasets")
     for mention in mentions:
         use = source.parent(mention)
         if isinstance(use, cst.Subscript) and use.value is mention and not source.is_written(use):
             is_alone = isinstance(source.parent(use), cst.Arg | cst.Element | cst.Assign | cst.Return)
             is_tight = is_alone or isinstance(made.value, cst.Call)
             change += edits.surround(source, use, "(" * (not is_tight) + before, after + ")" * (not is_tight))
+        elif isinstance(use, cst.Arg) and (dataset := _tensor_dataset(source, use)):
+            subclass, position = source.unused_name("ConvertingDataset"), list(dataset.args).index(use)
+            code = CONVERTING.format(
+                name=subclass, base=source.code(dataset.func), position=position, before=before, after=after
+            )
+            change += [*edits.define_before(source, dataset, code), *edits.replace(source, dataset.func, subclass)]
         elif not _asks_for_its_size(source, use):
             raise Declined(f"{source.site(mention)} uses `{name}` whole")
     return narrow, change
+
+
+def _tensor_dataset(source: Source, use: cst.Arg) -> cst.Call | None:
+    call = source.parent(use)
+    if not isinstance(call, cst.Call) or any(arg.star for arg in call.args):
+        return None
+    return call if source.qualified(call.func) == "torch.utils.data.TensorDataset" else None
 
 
 def _has_only_numbers(source: Source, call: cst.Call) -> bool:

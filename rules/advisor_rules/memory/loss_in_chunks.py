@@ -53,7 +53,7 @@ def loss_in_chunks(evidence: Evidence) -> Iterator[Problem]:
     for source in evidence.project.sources() if overweight.is_tight(TRAINING) else ():
         for call in source.find(cst.Call):
             loss = _cross_entropy(evidence, source, call)
-            if loss and (size := 4 * COPIES * prod(loss)) > NOTABLE_SHARE * working:
+            if loss and (size := 4 * COPIES * prod(loss)) > NOTABLE_SHARE * working and overweight.is_notable(size):
                 yield Problem(
                     site=source.site(call),
                     title=f"The logits and their loss take about {in_words(size * overweight.scale)}",

@@ -30,19 +30,20 @@ def micro_batches(evidence: Evidence) -> Iterator[Problem]:
     **Found** in a job that is over its memory limit, where activations hold much of the peak.
 
     **Fix.** A loop around the lines from the model's call to the backward pass. Each part is weighted by its share of
-    the rows, or of the labels where the loss ignores some. Clipping, the scheduler and the update still run once for
-    each batch. Class: `rounding`, or `random-stream` where the step draws random numbers, as dropout does.
+    the rows, or of the labels where the loss ignores some. A sum that is divided by a count, such as a mask's, is
+    divided by the whole batch's count. Clipping, the scheduler and the update still run once for each batch.
+    Class: `rounding`, or `random-stream` where the step draws random numbers, as dropout does.
 
-    **Assumes** that the loss is a sum of means, which the probe reads from its graph, and that no layer mixes the
-    samples of a batch, which the gate tests.
+    **Assumes** that the loss is made of means or of sums, which the probe reads from its graph, and that no layer mixes
+    the samples of a batch, which the gate tests.
 
-    **Refused** with BatchNorm, with class weights or a mean over a selection, with hooks or a `forward` that
-    writes to its module, with several ranks, and where a framework runs the backward pass.
+    **Refused** with BatchNorm, with a mean that has class weights or is over a selection, with hooks or a
+    `forward` that writes to its module, with several ranks, and where a framework runs the backward pass.
     """
     overweight = evidence.overweight
     working = overweight.working_bytes(TRAINING)
     for loss in overweight.weighing.losses if overweight.is_tight(TRAINING) else ():
-        if loss.rows > 1:
+        if loss.rows > 1 and overweight.is_notable(working):
             yield Problem(
                 site=loss.site,
                 title=f"Activations and temporaries of one batch take {in_words(working * overweight.scale)}",
@@ -56,13 +57,11 @@ def micro_batches(evidence: Evidence) -> Iterator[Problem]:
 def _accumulate(evidence: Evidence, loss: WeighedLoss) -> list[Fix]:
     if loss.uses_batch_statistics:
         raise Declined("BatchNorm would see other statistics in a part of the batch")
-    if not loss.is_a_mean:
-        raise Declined("the loss is no plain mean over the batch")
     if loss.ignoring and not loss.ignoring.labels:
         raise Declined("the loss leaves out some labels, and they cannot be counted where the backward pass starts")
     if evidence.settings.world_size > 1:
         raise Declined("each part would exchange its gradients with the other ranks")
-    if not loss.ignoring and (place := _mention_of_ignored_labels(evidence)):
+    if loss.is_a_mean and not (loss.ignoring or loss.is_a_sum) and (place := _mention_of_ignored_labels(evidence)):
         raise Declined(f"{place} may mark labels as ignored, which no batch that was run had")
     refuse_side_effects(evidence, evidence.overweight.weighing.blocks)
     assumes: list[Assumption] = [

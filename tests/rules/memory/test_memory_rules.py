@@ -65,6 +65,7 @@ def probed(lab, **changes):
 
 
 def passes(probe, rule, alternative=0):
+    assert probe.diagnose(rule).candidates, [each.declined for each in probe.findings(rule)]
     fix = probe.diagnose(rule).candidates[0].alternatives[alternative]
     result = probe.gate(fix)
     assert result.passed, ([check for check in result.checks if not check.passed], probe.patched(fix))
@@ -110,12 +111,32 @@ def test_a_flat_sequence_is_cut_where_no_layer_overwrites_its_input(lab):
         "F.cross_entropy(out, y, weight=torch.tensor([1.0, 2, 3]))",
         "F.cross_entropy(out, y).sqrt()",
         "out[y >= 0].square().mean()",
-        "(out.square().sum(1) * (y < 5)).sum() / (y < 5).sum()",
+        "out.square().sum() / (out > 0).sum().float()",
     ],
 )
 @pytest.mark.thorough(after=2)
 def test_a_loss_that_is_no_plain_mean_is_not_split(lab, loss):
     assert "no plain mean" in declined(probed(lab, loss=loss), "micro-batches")
+
+
+@pytest.mark.parametrize(
+    ("loss", "written"),
+    [
+        ("(out.square().sum(1) * (y < 2)).sum() / (y < 2).sum().clamp(min=1)", "divisor = (y < 2).sum().clamp(min=1)"),
+        ("F.cross_entropy(out, y, reduction='sum') / len(x)", "divisor = len(x)"),
+        ("0.1 * F.cross_entropy(out, y, reduction='sum')", "            loss.backward()"),
+        ("F.cross_entropy(out, y) + out.square().sum() / out.size(0)", "(share * loss).backward()"),
+        (
+            "0\n        mask = y.ne(2).float()\n        cost = F.cross_entropy(out, y, reduction='none')\n"
+            "        loss = (cost * mask).sum() / mask.sum()",
+            "cost * mask[rows]",
+        ),
+    ],
+)
+@pytest.mark.thorough(after=1)
+def test_a_sum_is_split_and_divided_by_the_count_of_the_whole_batch(lab, loss, written):
+    probe = lab.probe(SCRIPT.format(**PLAIN | {"loss": loss}).replace("loss = 0\n", "\n"), memory_bytes=LIMIT)
+    assert written in passes(probe, "micro-batches")
 
 
 def test_samples_that_meet_only_in_a_late_epoch_fail_the_gate_and_a_block_that_counts_is_not_run_twice(lab):
@@ -181,6 +202,14 @@ def test_a_late_evaluation_is_split_unless_its_rows_depend_on_each_other(lab):
     assert "another result" in declined(probe, "evaluation-in-chunks")
 
 
+@pytest.mark.thorough
+def test_an_evaluation_that_returns_a_tuple_and_builds_a_graph_is_split_too(lab):
+    later = "model.eval(); scores, means = model(torch.randn(600, 8, 400)); print(scores[7], means[9]); model.train()"
+    script = SCRIPT.format(**PLAIN | {"later": later}).replace("out = model(x)", "out, _ = model(x)")
+    probe = lab.probe(script.replace("x.mean(dim=2))", "x.mean(dim=2)), x.mean((1, 2))"), memory_bytes=LIMIT)
+    assert "tuple(map(torch.cat, zip(*[model(part) for" in passes(probe, "evaluation-in-chunks")
+
+
 DATA = """
 import torch
 from torch import nn
@@ -204,9 +233,33 @@ WINDOWS = {"widened": ".float()", "made": "torch.stack([series[i : i + 250] for 
 
 def test_windows_become_a_view_unless_something_writes_into_them(lab):
     probe = lab.probe(DATA.format(**WINDOWS, later="pass"), memory_bytes=LIMIT)
-    assert "series.unfold(0, 250, 1).movedim(-1, 1)[:len(series) - 250]" in passes(probe, "lean-dataset")
+    assert "data = stack_without_copy([series[i" in passes(probe, "lean-dataset")
     probe = lab.probe(DATA.format(**WINDOWS, later="if epoch == 9: data[0] += 1"), memory_bytes=LIMIT)
     assert "in place" in declined(probe, "lean-dataset")
+
+
+CUT = """
+import numpy as np
+def cut(values):
+    windows = []
+    for start in {starts}:
+        windows.append(values[start : start + 500])
+    return torch.from_numpy(np.array(windows))
+"""
+
+
+@pytest.mark.parametrize("starts", ["range(0, 29_500, 2)", "[*range(9_000), *range(9_005, 15_000)]"])
+@pytest.mark.thorough(after=1)
+def test_windows_from_a_loop_become_a_view_if_they_are_evenly_spaced(lab, starts):
+    script = CUT.format(starts=starts) + DATA.format(widened=".float()", made="cut(series.numpy())", later="pass")
+    assert "array_without_copy(windows)" in passes(lab.probe(script, memory_bytes=LIMIT), "lean-dataset")
+
+
+@pytest.mark.thorough
+def test_bytes_in_a_tensor_dataset_are_converted_by_a_subclass(lab):
+    made = "series.float() / 255\nsamples = torch.utils.data.TensorDataset(series, data)"
+    script = DATA.format(widened=".repeat(250, 1)", made=made, later="print(samples[epoch][1].sum())")
+    assert "sample[1] = sample[1].float() / 255" in passes(lab.probe(script, memory_bytes=LIMIT), "lean-dataset")
 
 
 def test_bytes_are_converted_when_they_are_fetched(lab):
