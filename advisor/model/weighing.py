@@ -83,6 +83,7 @@ class WeighedLoss(Record):
     """Those that hold such a sum, divided by something that has no gradient."""
     rows: int
     is_a_sum: bool = False
+    is_made_of_ratios: bool = False
     is_a_mean: bool
     """Whether it is made of means over the batch, by sums and constant factors alone."""
     ignoring: Ignoring | None

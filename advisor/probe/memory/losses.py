@@ -43,6 +43,11 @@ def is_a_ratio(node: Any) -> bool:
     return bool(node) and _kind(node) == "Div" and len(_parents(node)) == 1 and is_a_sum(node.next_functions[0][0])
 
 
+def is_made_of_ratios(node: Any) -> bool:
+    terms = list(_terms(node))
+    return bool(terms) and all(is_a_ratio(term) for term, _ in terms)
+
+
 def read(loss: Any, variables: dict[str, Any], rows: int) -> tuple[bool, Ignoring | None]:
     """Whether it is made of means, and the labels that they leave out."""
     terms = list(_terms(loss.grad_fn))

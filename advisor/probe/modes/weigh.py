@@ -116,6 +116,7 @@ class WeighMode(Observer):
             rows=rows,
             is_a_mean=is_a_mean,
             is_a_sum=losses.is_a_sum(loss.grad_fn),
+            is_made_of_ratios=losses.is_made_of_ratios(loss.grad_fn),
             ignoring=ignoring,
             uses_batch_statistics=calls.uses_batch_statistics,
             draws=random_state() != self.state_at_forward,

@@ -4,12 +4,13 @@ from math import log2
 
 import libcst as cst
 
-from advisor.analysis import Assumption, NeverUses, variables
+from advisor.analysis import Assumption, NeverUses, frameworks, variables
 from advisor.analysis.memory import TRAINING, Relief, in_words, part_sizes
 from advisor.engine import Declined, Evidence, Fix, Problem, Site, rule
 from advisor.model.weighing import WeighedLoss
 from advisor_rules.memory._accumulation import Accumulation
 from advisor_rules.memory._side_effects import refuse_side_effects
+from advisor_rules.memory._trainer_parts import TrainerParts
 
 PRICE_OF_HALVING = 0.01
 MIXING = (
@@ -32,13 +33,14 @@ def micro_batches(evidence: Evidence) -> Iterator[Problem]:
     **Fix.** A loop around the lines from the model's call to the backward pass. Each part is weighted by its share of
     the rows, or of the labels where the loss ignores some. A sum that is divided by a count, such as a mask's, is
     divided by the whole batch's count. Clipping, the scheduler and the update still run once for each batch.
+    The Hugging Face Trainer gets a small subclass, if the model divides its loss by the Trainer's count of labels.
     Class: `rounding`, or `random-stream` where the step draws random numbers, as dropout does.
 
     **Assumes** that the loss is made of means or of sums, which the probe reads from its graph, and that no layer mixes
     the samples of a batch, which the gate tests.
 
     **Refused** with BatchNorm, with a mean that has class weights or is over a selection, with hooks or a
-    `forward` that writes to its module, with several ranks, and where a framework runs the backward pass.
+    `forward` that writes to its module, with several ranks, and where Lightning runs the backward pass.
     """
     overweight = evidence.overweight
     working = overweight.working_bytes(TRAINING)
@@ -57,18 +59,15 @@ def micro_batches(evidence: Evidence) -> Iterator[Problem]:
 def _accumulate(evidence: Evidence, loss: WeighedLoss) -> list[Fix]:
     if loss.uses_batch_statistics:
         raise Declined("BatchNorm would see other statistics in a part of the batch")
-    if loss.ignoring and not loss.ignoring.labels:
-        raise Declined("the loss leaves out some labels, and they cannot be counted where the backward pass starts")
     if evidence.settings.world_size > 1:
         raise Declined("each part would exchange its gradients with the other ranks")
-    if loss.is_a_mean and not (loss.ignoring or loss.is_a_sum) and (place := _mention_of_ignored_labels(evidence)):
-        raise Declined(f"{place} may mark labels as ignored, which no batch that was run had")
+    rewrite = TrainerParts(evidence, loss) if frameworks.named(evidence, "transformers") else _loop(evidence, loss)
     refuse_side_effects(evidence, evidence.overweight.weighing.blocks)
     assumes: list[Assumption] = [
         NeverUses(MIXING, "may be switched to train mode, and then mixes the samples of a batch"),
         NeverUses(HOOKS, "would see each part by itself"),
     ]
-    rewrite, rows = Accumulation(evidence, loss), loss.rows * evidence.overweight.scale
+    rows = loss.rows * evidence.overweight.scale
     return [
         Fix(
             title=f"Run each batch in parts of {size}",
@@ -79,6 +78,15 @@ def _accumulate(evidence: Evidence, loss: WeighedLoss) -> list[Fix]:
         )
         for size in part_sizes(loss.rows)
     ]
+
+
+def _loop(evidence: Evidence, loss: WeighedLoss) -> Accumulation:
+    loop = Accumulation(evidence, loss)
+    if loss.ignoring and not loss.ignoring.labels:
+        raise Declined("the loss leaves out some labels, and they cannot be counted where the backward pass starts")
+    if loop.is_weighted and not (loss.ignoring or loss.is_a_sum) and (place := _mention_of_ignored_labels(evidence)):
+        raise Declined(f"{place} may mark labels as ignored, which no batch that was run had")
+    return loop
 
 
 def _mention_of_ignored_labels(evidence: Evidence) -> Site | None:

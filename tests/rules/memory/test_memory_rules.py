@@ -267,3 +267,23 @@ def test_bytes_are_converted_when_they_are_fetched(lab):
         DATA.format(widened=".repeat(250, 1)", made="series.float() / 255", later="pass"), memory_bytes=LIMIT
     )
     assert "model(data[torch.randint(len(data), (8,))].float() / 255)" in passes(probe, "lean-dataset")
+
+
+TRAINER = """
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+torch.manual_seed(0)
+tokens = torch.randint(1, 900, (20, 21))
+labels = tokens.masked_fill(torch.arange(21) >= torch.randint(2, 21, (20, 1)), -100)
+config = GPT2Config(vocab_size=900, n_embd=8, n_layer=1, n_head=1, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+arguments = TrainingArguments("out", per_device_train_batch_size=8, num_train_epochs=2, logging_steps=1, report_to=[])
+rows = [{"input_ids": each, "labels": own} for each, own in zip(tokens, labels)]
+trainer = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=rows)
+trainer.train()
+"""
+
+
+@pytest.mark.thorough
+def test_the_trainer_splits_batches_with_unequal_labels_and_a_short_last_one(lab):
+    assert "trainer = TrainerInParts(GPT2" in passes(lab.probe(TRAINER, memory_bytes=LIMIT), "micro-batches", 1)
