@@ -10,11 +10,11 @@ SUBCLASS = '''class {name}({base}):
     """Runs each batch in parts to save memory. The model divides each part's loss by the labels of the whole."""
 
     def training_step(self, model, inputs, num_items_in_batch=None):
-        step, lengths = super().training_step, {{tuple(getattr(each, {shape}, ())[:1]) for each in inputs.values()}}
-        if num_items_in_batch is None or len(lengths) != 1 or () in lengths:
-            return step(model, inputs, num_items_in_batch)
-        starts = range(0, lengths.pop()[0], {size})
-        parts = ({{key: value[start : start + {size}] for key, value in inputs.items()}} for start in starts)
+        step, parts = super().training_step, [inputs]
+        rows, *others = {{tuple(getattr(value, {shape}, ())[:1]) for value in inputs.values()}}
+        if rows and not others and num_items_in_batch is not None:
+            starts = range(0, rows[0], {size})
+            parts = [{{key: value[start : start + {size}] for key, value in inputs.items()}} for start in starts]
         return sum(step(model, part, num_items_in_batch) for part in parts)'''
 
 
