@@ -25,7 +25,7 @@ WHAT_HELPS: dict[Kind, str] = {
     "gradients": "training fewer weights, as with LoRA",
     "optimizer": "an optimizer with less state, or 8-bit state",
     "activations": "shorter inputs, or mixed precision on a GPU",
-    "temporaries": "shorter inputs, or a cheaper form of the line that makes the largest tensor",
+    "temporaries": "a cheaper form of the line that makes the largest tensor",
     "data": "leaving the data on disk, and reading each sample when it is needed",
 }
 SMALLEST_SHARE = 0.02
@@ -109,5 +109,7 @@ def _what_else(report: Report, fit: Fit) -> str:
     largest = sorted(peak.kinds, key=lambda kind: -peak.kinds[kind])[:2]
     helps = [WHAT_HELPS[kind] for kind in largest if peak.kinds[kind] > 5 * SMALLEST_SHARE * peak.tensor_bytes]
     beside = min(each.total_bytes - each.tensor_bytes for each in use.peaks)
-    libraries = f" {'Python and its libraries' if fit.device == HOST else 'CUDA itself'} takes {formats.size(beside)}."
+    libraries = (
+        f" {'Python and its libraries take' if fit.device == HOST else 'CUDA itself takes'} {formats.size(beside)}."
+    )
     return f"More memory, or {'; or '.join(helps) or 'a smaller model'}." + libraries * (beside > fit.limit_bytes / 2)

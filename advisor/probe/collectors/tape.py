@@ -73,6 +73,8 @@ class Taping(Collector[Tape]):
         name = getattr(function, "__name__", "")
         if name in ASK_ONLY_THE_FORM or name.startswith("_record_function") or self.error or not self._is_recording():
             return function(*args, **kwargs)
+        if kwargs.get("max_norm") is not None and name.startswith("embedding"):
+            name = "embedding_renorm_"  # it writes into its table
         started = perf_counter()
         made = function(*args, **kwargs)
         with self.torch._C.DisableTorchFunction():

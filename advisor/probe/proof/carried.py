@@ -11,6 +11,7 @@ import ctypes
 import sys
 import types
 import warnings
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ PLAIN_HOLDERS = ("SimpleNamespace", "Namespace")
 @dataclass
 class Slot:
     value: Any
+    """For the kind `other`, only its identity: to hold a step's tensors would add them to the next step's peak."""
     mark: Any
     """What tells later whether it has changed: a copy of a number, a length, or a tensor's version."""
     kind: str
@@ -99,7 +101,8 @@ class Carried:
     def stores(self, changing: list[Slot]) -> int:
         """How many are caches and the like, which skipped steps leave unfilled. A checkpoint's tensors are not."""
         trained = {_storage(tensor) for tensor in self.census.state() if is_tensor(tensor)}
-        own = (place for place in changing if not (is_tensor(place.value) and _storage(place.value) in trained))
+        held = ((place, place.value() if isinstance(place.value, weakref.ref) else place.value) for place in changing)
+        own = (place for place, value in held if not (is_tensor(value) and _storage(value) in trained))
         return sum(place.kind == "other" or _holds_more_than_numbers(place) for place in own)
 
     def _roots(self, library_counters: list[Any]) -> Iterator[Found]:
@@ -186,17 +189,17 @@ def _place(value: Any, kind: str, assign: Callable[[Any], None], is_alias: bool)
         if kind in ("sum", "product") and value.numel() <= LARGEST_SUM:
             # One version may keep as a number what the other keeps as a tensor, or change between the two.
             return Slot(value, value.item() if value.numel() == 1 else value.detach().clone(), kind, assign)
-        return None if is_alias or value.is_inference() else Slot(value, value._version, "other", assign)
+        return None if is_alias or value.is_inference() else Slot(weakref.ref(value), value._version, "other", _keep)
     if is_array and kind in ("sum", "product") and value.size <= LARGEST_SUM:
         return Slot(value, value.copy(), kind, assign)
     if is_alias:
         return None
     if is_array and value.ndim:
-        return Slot(value, digest(value.flat[:: max(1, value.size // 1024)]), "other", assign)
+        return Slot(weakref.ref(value), digest(value.flat[:: max(1, value.size // 1024)]), "other", _keep)
     if type(value) in (list, deque):
         return Slot(value, (len(value), value[-1] if value else None), "list", assign)
     if isinstance(value, dict | set):
-        return Slot(value, len(value), "other", assign)
+        return Slot(hex(id(value)), len(value), "other", _keep)
     return None
 
 
@@ -212,7 +215,10 @@ def _has_changed(old: Slot, new: Slot) -> bool:
             return False
         differs = old.mark != new.mark
         return bool(differs.any() if hasattr(differs, "any") else differs)
-    return bool((new.kind == "iterator" or old.value is new.value) and old.mark != new.mark)
+    is_the_same = old.value is new.value or (
+        isinstance(old.value, str) and isinstance(new.value, str) and old.value == new.value
+    )
+    return bool((new.kind == "iterator" or is_the_same) and old.mark != new.mark)
 
 
 def _holds_more_than_numbers(place: Slot) -> bool:

@@ -56,7 +56,8 @@ REMEMBERED = '''def {name}(function):
     return call'''
 
 
-def remember(taped: Taped, call: TapedCall) -> Fix:
+def remember(taped: Taped, call: TapedCall, suffix: str = "") -> Fix:
+    """`suffix` keeps the new function's name apart from those of other fixes."""
     cut = slice_around(taped, call)
     require_movable(cut)
     source, inputs = cut.source, SliceInputs(taped, cut)
@@ -66,7 +67,7 @@ def remember(taped: Taped, call: TapedCall) -> Fix:
     calls = [each for part in cut.parts for each in taped.within(source, part)]
     if not (cut.expression or cut.outputs):
         raise Declined("nothing reads the value")
-    name = source.unused_name(f"constant_{cut.outputs[0]}" if cut.outputs else "constant_part")
+    name = source.unused_name(f"constant_{cut.outputs[0] if cut.outputs else 'part'}{suffix}")
     if any(len(source.lines(each)) > 1 for part in cut.parts for each in source.find(cst.BaseString, part)):
         raise Declined("moving the code would change a string that spans lines")
     takes_tensors = any(each.is_kept and call.calls > 1 for call in calls for each in call.inputs)

@@ -1,4 +1,5 @@
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
@@ -52,13 +53,15 @@ def recomputed_constant(evidence: Evidence) -> Iterator[Problem]:
             advice=ADVICE,
         )
     constant = (c for c in taped.calls if _is_constant(taped, c) and inside.isdisjoint(map(line_of, c.stack)))
-    taken = set[int]()
+    taken, found = set[int](), Counter(each.source.file for each in dear[:1])
     for seed in sorted(constant, key=lambda call: -call.seconds):
         if id(seed) in taken:
             continue
         calls, cost = _extent(taped, seed)
         taken |= {id(seed), *map(id, calls)}
         if cost:
+            found[seed.site.file] += 1
+            suffix = f"_{found[seed.site.file]}" * (found[seed.site.file] > 1)
             shape = shape_text((seed.output or seed.inputs[0]).shape)
             made = f"`{seed.name}` gave" if seed.output else "It filled in"
             yield Problem(
@@ -66,7 +69,7 @@ def recomputed_constant(evidence: Evidence) -> Iterator[Problem]:
                 title="This code computes the same value in every step",
                 evidence=[f"{made} the same {shape} values in all {seed.steps} watched steps."],
                 cost=cost,
-                fix=partial(_remembering.remember, taped, seed),
+                fix=partial(_remembering.remember, taped, seed, suffix),
                 advice=ADVICE,
             )
 

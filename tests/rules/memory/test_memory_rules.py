@@ -177,6 +177,9 @@ for epoch in range(2):
 
 def test_ignored_labels_are_counted_over_the_whole_batch(lab):
     probe = lab.probe(LANGUAGE.format(smoothing=0, also=""), memory_bytes=LIMIT)
+    update = next(peak for peak in probe.evidence.overweight.peaks if peak.moment == "update")
+    logits = [each for each in update.holders if each.kind == "activations" and each.shape[-1] == 900]
+    assert [each.count for each in logits] == [1], "no earlier step's logits are kept"
     assert "(batch[rows][:, 1:] != 0).sum() / (batch[:, 1:] != 0).sum()" in passes(probe, "micro-batches")
     assert "embed(batch[:, :-1]).flatten(0, -2)," in passes(probe, "loss-in-chunks", 1)
 
