@@ -70,7 +70,8 @@ def readers(source: Source, statement: Statement, name: str) -> list[cst.BaseExp
     def sees_it(mention: cst.BaseExpression) -> bool:
         start, binders = source.span(mention)[0], list(_binders(source, mention, name))
         if (inner := source.enclosing(mention, cst.FunctionDef)) and inner is not scope:
-            return not any(contains(source, inner, binder) for binder in binders)
+            is_its_own = contains(source, inner.body, mention) and _is_local(source, inner, name)
+            return not (is_its_own or any(contains(source, inner, binder) for binder in binders))
         if start >= end:
             overwritten = overwrite is not None and start >= source.span(overwrite)[1]
             return not overwritten and all(source.span(binder)[0] < end for binder in binders)
@@ -79,6 +80,14 @@ def readers(source: Source, statement: Statement, name: str) -> list[cst.BaseExp
 
     mentions = sorted(source.mentions(name, scope), key=source.span)
     return [mention for mention in mentions if _is_read(source, mention) and sees_it(mention)]
+
+
+def _is_local(source: Source, function: cst.FunctionDef, name: str) -> bool:
+    """An assignment anywhere in a function makes the name its own."""
+    declared = (*source.find(cst.Global, function), *source.find(cst.Nonlocal, function))
+    lines = (each for each in source.find(cst.SimpleStatementLine, function.body) if source.scope(each) is function)
+    is_shared = any(each.name.value == name for statement in declared for each in statement.names)
+    return not is_shared and any(_binds(source, each, name) for each in lines)
 
 
 def _is_read(source: Source, mention: cst.BaseExpression) -> bool:
