@@ -12,6 +12,8 @@ MARGIN = 1.07
 """For what an allocator wastes, which a larger batch need not repeat."""
 MOST_SLACK = 0.12
 """Of the tensors. A heap's slack stops growing once they are large enough to be mapped one by one."""
+MOST_UNWRITTEN = 0.1
+"""Of the tensors. A smaller batch may have had more slack, and that trend must not be followed for ever."""
 MEGABYTE = 1e6
 
 Need = Callable[[float], float]
@@ -31,7 +33,8 @@ def forecast(weighings: Sequence[Weighing], limit_bytes: int | None) -> Forecast
 
     def needed(batch_size: int) -> int:
         tensors = max(unchanging, *(need(batch_size) for need in needs))
-        return round(MARGIN * (tensors + min(beside(batch_size), usual + MOST_SLACK * tensors)))
+        least, most = min(rests.values()) - MOST_UNWRITTEN * tensors, usual + MOST_SLACK * tensors
+        return round(MARGIN * (tensors + max(least, min(beside(batch_size), most))))
 
     full = largest.batch_sizes[0]
     fitting = next((size for size in range(full, 0, -1) if limit_bytes and needed(size) <= limit_bytes), None)

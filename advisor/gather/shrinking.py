@@ -55,7 +55,7 @@ def shrink(launcher: Launcher, job: Job, death: OutOfMemory, limit_bytes: int | 
         last, sizes = weighing, weighing.batch_sizes
         if weighing.error and not death_of(weighing):
             break
-        capacity, is_smallest = capacity_for(weighing), not sizes or sizes[1] == 1
+        capacity, is_smallest = capacity_for(launcher, weighing), not sizes or sizes[1] == 1
         working = weighing.use.peaks[0].working_bytes if weighing.use else 0
         has_room = weighing.peak_bytes + ROOM_FOR_PROBES * working < capacity
         if not weighing.error and (sizes or smaller.evaluation_divisor > 1) and (is_smallest or has_room):

@@ -83,8 +83,8 @@ def under_limit(launcher: Launcher, job: Job, plan: Plan | None, device: str, li
     return weighing
 
 
-def capacity_for(weighing: Weighing) -> int:
+def capacity_for(launcher: Launcher, weighing: Weighing) -> int:
     """What the machine has for the job. Ask while no run is going."""
     if weighing.device != HOST:
         return weighing.capacity_bytes or 0
-    return min(weighing.capacity_bytes or host.total_memory(), host.available_memory())
+    return min(weighing.capacity_bytes or host.total_memory(), host.available_memory() + launcher.preloaded_bytes())

@@ -121,6 +121,12 @@ class Launcher:
         servers = (psutil.Process(server.pid) for server in (self._warm, self._cold) if server)
         return [process for server in servers for process in server.children(recursive=True)]
 
+    def preloaded_bytes(self) -> int:
+        """The imports that runs share. Each run counts them as its own, though they are in use before it starts."""
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._warm.pid).memory_info().rss if self._warm and self._has_forked else 0
+        return 0
+
     def _stop(self, server: "subprocess.Popen[bytes]") -> None:
         if server is self._warm and not self._has_forked:
             server.kill()  # it has no run to wait for, and may still be importing

@@ -8,6 +8,7 @@ from advisor.analysis.memory import NOTABLE_SHARE, Relief, in_words, part_sizes
 from advisor.engine import Cost, Declined, Evidence, Fix, Problem, rule
 from advisor.model.weighing import WeighedCall
 from advisor.patching import Source, argument, edits, method_name
+from advisor_rules.memory._heap import with_a_tight_heap
 from advisor_rules.memory._side_effects import refuse_side_effects
 
 MOST_PARTS = 1024
@@ -87,7 +88,7 @@ def _in_parts(evidence: Evidence, seen: WeighedCall) -> list[Fix]:
     sizes = [size for size in part_sizes(rows) if size == 1 or FEWEST_PARTS <= rows / size <= MOST_PARTS]
     if not sizes:
         raise Declined("the call has only one row")
-    return [at(size) for size in sizes[::2]]
+    return with_a_tight_heap(evidence, [at(size) for size in sizes[::2]])
 
 
 def _with_reduction(source: Source, call: cst.Call, dimensions: int) -> cst.Call:

@@ -10,6 +10,7 @@ from advisor.analysis.recorded_calls import RecordedCalls
 from advisor.engine import Declined, Evidence, Fix, Problem, rule
 from advisor.model.weighing import WeighedCall
 from advisor.patching import Source, Statement, argument, edits, method_name, receiver
+from advisor_rules.memory._heap import with_a_tight_heap
 from advisor_rules.memory._side_effects import refuse_side_effects
 
 CROSS_ENTROPY = "torch.nn.functional.cross_entropy"
@@ -113,7 +114,7 @@ def _in_chunks(evidence: Evidence, source: Source, loss: cst.Call, share: float)
 
     if rows < 2:
         raise Declined("the batch has only one row")
-    return [at(size) for size in part_sizes(rows) if rows / size <= MOST_PARTS]
+    return with_a_tight_heap(evidence, [at(size) for size in part_sizes(rows) if rows / size <= MOST_PARTS])
 
 
 def _options(source: Source, loss: cst.Call, rest: list[cst.Arg]) -> list[str]:

@@ -9,6 +9,7 @@ from advisor.analysis.memory import TRAINING, Relief, in_words, part_sizes
 from advisor.engine import Declined, Evidence, Fix, Problem, Site, rule
 from advisor.model.weighing import WeighedLoss
 from advisor_rules.memory._accumulation import Accumulation
+from advisor_rules.memory._heap import with_a_tight_heap
 from advisor_rules.memory._side_effects import refuse_side_effects
 from advisor_rules.memory._trainer_parts import TrainerParts
 
@@ -68,7 +69,7 @@ def _accumulate(evidence: Evidence, loss: WeighedLoss) -> list[Fix]:
         NeverUses(HOOKS, "would see each part by itself"),
     ]
     rows = loss.rows * evidence.overweight.scale
-    return [
+    fixes = [
         Fix(
             title=f"Run each batch in parts of {size}",
             effect="random-stream" if loss.draws else "rounding",
@@ -78,6 +79,7 @@ def _accumulate(evidence: Evidence, loss: WeighedLoss) -> list[Fix]:
         )
         for size in part_sizes(loss.rows)
     ]
+    return with_a_tight_heap(evidence, fixes)
 
 
 def _loop(evidence: Evidence, loss: WeighedLoss) -> Accumulation:

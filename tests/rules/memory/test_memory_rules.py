@@ -181,7 +181,8 @@ def test_ignored_labels_are_counted_over_the_whole_batch(lab):
     logits = [each for each in update.holders if each.kind == "activations" and each.shape[-1] == 900]
     assert [each.count for each in logits] == [1], "no earlier step's logits are kept"
     assert "(batch[rows][:, 1:] != 0).sum() / (batch[:, 1:] != 0).sum()" in passes(probe, "micro-batches")
-    assert "embed(batch[:, :-1]).flatten(0, -2)," in passes(probe, "loss-in-chunks", 1)
+    patched = passes(probe, "loss-in-chunks", -1)
+    assert "embed(batch[:, :-1]).flatten(0, -2)," in patched and "M_MMAP_THRESHOLD" in patched
 
 
 def test_logits_that_are_read_elsewhere_stay_whole(lab):
