@@ -84,9 +84,9 @@ def readers(source: Source, statement: Statement, name: str) -> list[cst.BaseExp
 
 def _is_local(source: Source, function: cst.FunctionDef, name: str) -> bool:
     """An assignment anywhere in a function makes the name its own."""
-    declared = (*source.find(cst.Global, function), *source.find(cst.Nonlocal, function))
+    declared = source.find(cst.NameItem, function)  # by `global` or `nonlocal`
     lines = (each for each in source.find(cst.SimpleStatementLine, function.body) if source.scope(each) is function)
-    is_shared = any(each.name.value == name for statement in declared for each in statement.names)
+    is_shared = any(each.name.value == name for each in declared)
     return not is_shared and any(_binds(source, each, name) for each in lines)
 
 

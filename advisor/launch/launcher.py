@@ -124,7 +124,7 @@ class Launcher:
     def preloaded_bytes(self) -> int:
         """The imports that runs share. Each run counts them as its own, though they are in use before it starts."""
         with contextlib.suppress(psutil.Error):
-            return psutil.Process(self._warm.pid).memory_info().rss if self._warm and self._has_forked else 0
+            return psutil.Process(self._warm.pid).memory_info().rss if self._warm else 0
         return 0
 
     def _stop(self, server: "subprocess.Popen[bytes]") -> None:

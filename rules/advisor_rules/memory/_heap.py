@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from advisor.engine import Evidence, Fix
-from advisor.model.memory import HOST
 from advisor.patching import edits
 
 SLACK_SHARE, SLOWS = 0.06, 0.3
@@ -17,7 +16,7 @@ if {platform}.libc_ver()[0] == {glibc}:
 def with_a_tight_heap(evidence: Evidence, fixes: list[Fix]) -> list[Fix]:
     """Adds the strongest fix once more, with a setting that keeps freed parts out of the heap."""
     overweight, source = evidence.overweight, evidence.entry
-    is_glibc = overweight.weighing.device == HOST and (evidence.environment.platform or "").startswith("Linux")
+    is_glibc = evidence.on_cpu and (evidence.environment.platform or "").startswith("Linux")
     if not (is_glibc and fixes and fixes[-1].relief) or any(e.has_name("mallopt") for e in evidence.project.sources()):
         return fixes
     (ctypes, first), (platform, second) = edits.reference(source, "ctypes"), edits.reference(source, "platform")
