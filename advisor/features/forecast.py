@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from statistics import median
 
-from advisor.model.memory import Forecast
+from advisor.model.memory import HOST, Forecast
 from advisor.model.weighing import Load, Weighing
 
 QUANTILE = 0.97
-MARGIN = 1.07
+MARGIN = 1.05
 """For what an allocator wastes, which a larger batch need not repeat."""
-MOST_SLACK = 0.12
-"""Of the tensors. A heap's slack stops growing once they are large enough to be mapped one by one."""
-MOST_UNWRITTEN = 0.1
+MOST_SLACK, MOST_SLACK_IN_THE_HEAP = 0.02, 0.6
+"""Of the tensors. It is small for those that are large enough to be mapped one by one."""
+MAPPED_BYTES = 32 << 20
+MOST_UNWRITTEN = 0.15
 """Of the tensors. A smaller batch may have had more slack, and that trend must not be followed for ever."""
 MEGABYTE = 1e6
 
@@ -26,15 +26,16 @@ def forecast(weighings: Sequence[Weighing], limit_bytes: int | None) -> Forecast
     if not (largest and largest.batch_sizes and largest.use):
         return None
     rests = {size: run.peak_bytes - _most_in_tensors(run) for size, run in runs.items()}
-    beside, usual = _beside_tensors(rests), median(rests.values())
+    beside, least = _beside_tensors(rests), min(rests.values())
     moments = {load.moment for load in largest.loads}
     needs = [_need(moment, runs, largest) for moment in moments]
     unchanging = max((peak.tensor_bytes for peak in largest.use.peaks if peak.moment not in moments), default=0)
 
     def needed(batch_size: int) -> int:
         tensors = max(unchanging, *(need(batch_size) for need in needs))
-        least, most = min(rests.values()) - MOST_UNWRITTEN * tensors, usual + MOST_SLACK * tensors
-        return round(MARGIN * (tensors + max(least, min(beside(batch_size), most))))
+        slack = MOST_SLACK + MOST_SLACK_IN_THE_HEAP * _share_in_the_heap(largest, batch_size / max(runs))
+        rest = max(least - MOST_UNWRITTEN * tensors, min(beside(batch_size), least + slack * tensors))
+        return round(MARGIN * (tensors + rest))
 
     full = largest.batch_sizes[0]
     fitting = next((size for size in range(full, 0, -1) if limit_bytes and needed(size) <= limit_bytes), None)
@@ -43,6 +44,14 @@ def forecast(weighings: Sequence[Weighing], limit_bytes: int | None) -> Forecast
 
 def _most_in_tensors(run: Weighing) -> int:
     return max(peak.tensor_bytes for peak in run.use.peaks) if run.use else 0
+
+
+def _share_in_the_heap(run: Weighing, scale: float) -> float:
+    """Of the largest tensors that grow with the batch. A card's allocator keeps every size in a heap."""
+    holders = run.use.peaks[0].holders if run.use else []
+    growing = [each for each in holders if each.kind in ("activations", "temporaries")]
+    small = (each for each in growing if run.device != HOST or scale * each.bytes / each.count < MAPPED_BYTES)
+    return sum(each.bytes for each in small) / (sum(each.bytes for each in growing) or 1)
 
 
 def _beside_tensors(rests: dict[int, int]) -> Need:
