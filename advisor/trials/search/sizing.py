@@ -14,7 +14,7 @@ SMALL_SCRIPT_SECONDS = 120
 USUAL_CHECK_SECONDS, LONGEST_CHECK_SECONDS = 430, 540
 """From the start of a check. It takes the second only where not one fix could be proved otherwise."""
 PAIRS_WITH_OVERTIME, MOST_OVERTIME_SECONDS = 6, 60
-MARGIN = 1.5
+MARGIN, MARGIN_OF_A_PLAN = 1.5, 3
 RACE_PAIRS = 2
 LEAST_GAIN = 0.02
 LARGEST_SHARE = 0.95
@@ -75,7 +75,7 @@ def sized_budget(bench: Bench, worthwhile: Sequence[Attempt], spent: float) -> f
     seconds = SMALL_SCRIPT_SECONDS
     if first > SMALL_SCRIPT_SECONDS / 2 or _job_seconds(bench) > LONG_JOB_SECONDS:
         most = max(USUAL_CHECK_SECONDS - spent, MARGIN * first)
-        seconds = max(seconds, math.ceil(min(MARGIN * planned_seconds(bench, worthwhile), most)))
+        seconds = max(seconds, math.ceil(min(MARGIN_OF_A_PLAN * planned_seconds(bench, worthwhile), most)))
     return max(0, min(seconds, math.floor(LONGEST_CHECK_SECONDS - spent)))
 
 
