@@ -200,6 +200,7 @@ def test_fp16_scales_across_accumulation_and_changes_nothing_without_a_gpu(turin
     assert old == new
 
 
+@pytest.mark.thorough
 def test_calls_that_can_get_no_line_of_their_own_go_through_a_helper(ampere):
     parts = "loss = torch.cat([model(part) for part in torch.randn(16, 8).cuda().split(8)]).square().mean()"
     script = OVERFLOWS.replace("1e6", "1").replace('loss = model(torch.randn(16, 8).to("cuda")).square().mean()', parts)

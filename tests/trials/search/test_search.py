@@ -83,7 +83,7 @@ class GivenBench:
             survey=SimpleNamespace(error=self.crash),
             limit_bytes=None,
             plan=SimpleNamespace(job_epochs=EPOCHS, job_steps=None, step_seconds=0.01),
-            project=SimpleNamespace(diff=lambda _: ""),
+            project=SimpleNamespace(diff=lambda _: "", sources=list),
         )
 
     def job(self, fixes):
@@ -279,6 +279,14 @@ def test_a_fix_comes_before_one_that_it_makes_needless_and_a_long_job_gets_time_
     bench.probed.plan.job_steps = 10**6
     many = [candidate(f"fix{number}", 2) for number in range(12)]
     assert search_of(*many, budget=None, bench=bench).budget.seconds > 120
+
+
+def test_a_project_of_many_lines_is_taken_for_a_long_job():
+    bench, many = GivenBench(4), [candidate(f"fix{number}", 2) for number in range(12)]
+    assert search_of(*many, budget=None, bench=bench).budget.seconds == 120
+    bench = GivenBench(4)
+    bench.probed.project.sources = lambda: [SimpleNamespace(text="pass\n" * 200)] * 2
+    assert search_of(*many, budget=None, bench=bench).budget.seconds > 300
 
 
 def test_a_cheap_proof_and_a_measured_cost_come_before_a_dear_proof_and_a_bound():
