@@ -49,6 +49,9 @@ def plan_from(scouting: Scouting, uncut_loops: set[str]) -> Plan | None:
         if (role := _role(key, nest, epoch, scouting.paths))
     }
     idle = loops[step].idle if kind != "forward" and loops[step].idle >= cycle else 0
+    starts_late = bool(epoch) and any(
+        loops[key].idle > 1 for key in nest[:-1] if _role(key, nest, epoch, scouting.paths) != "outer"
+    )
     regular = bool(epoch and plans[step].length and plans[epoch].length != 1 and not idle and plans[step].may_cut)
     tree = tree_of(scouting.timeline, step, kind != "forward") if scouting.timeline and not scouting.error else None
     training = [node for node in tree.walk() if node.holds_steps] if tree else []
@@ -59,7 +62,7 @@ def plan_from(scouting: Scouting, uncut_loops: set[str]) -> Plan | None:
         regular_epochs=regular,
         cycle=cycle,
         idle_steps=idle,
-        lead_in=step if kind != "forward" and epoch and loops[epoch].idle > 1 and not loops[step].idle else None,
+        lead_in=step if kind != "forward" and starts_late and not loops[step].idle else None,
         slows_down=_slows_down(steady),
         loops=plans,
         steady=steady,

@@ -30,8 +30,11 @@ class Calls:
         found, fresh = set[Thing](), set(callees) - self._open
         holders = {each for each in fresh if each.kind not in ("function", "method", "library")}
         self._open |= holders  # they may hold each other
-        for callee in fresh:
+        opaque = {each for each in fresh if each.kind in OPAQUE and not _is_a_method(each)}
+        for callee in fresh - opaque:
             found |= self._call_one(at, callee, given)
+        if opaque:  # together, since they often wrap the same things
+            found |= self.call(at, self._wrapped(opaque), given) | self.library.method(at, opaque, "__call__", given)
         self._open -= holders
         return found
 
@@ -108,15 +111,13 @@ class Calls:
             entries = self.heap.attribute([callee], "__call__") | self.heap.attribute([callee], "forward")
             result = Thing("made", "torch.Tensor", at.node)
             return {result} | self.call(at, (each for each in entries if each.kind in CALLABLE), given)
-        if callee.kind == "part" and callee.parent and callee.name != ANY:
+        if _is_a_method(callee) and callee.parent:
             return self.library.method(at, {callee.parent}, callee.name, given)
-        if callee.kind not in OPAQUE:
-            return set()
-        return self.call(at, self._wrapped(callee), given) | self.library.method(at, {callee}, "__call__", given)
+        return set()
 
-    def _wrapped(self, wrapper: Thing) -> set[Thing]:
+    def _wrapped(self, wrappers: Things) -> set[Thing]:
         """The project's own code in something like a `Sequential` or a `Compose`, however deep."""
-        found, pending = {wrapper}, [wrapper]
+        found, pending = set(wrappers), list(wrappers)
         for each in pending:
             new = (self.heap.get((each, GIVEN)) | self.heap.get((each, ITEMS))) - found
             found |= new
@@ -143,3 +144,7 @@ class Calls:
                 self.heap.put_item(options, name, values)
             self.heap.add(params.star_kwarg, {options})
         return self.heap.get((function, RETURNED))
+
+
+def _is_a_method(callee: Thing) -> bool:
+    return callee.kind == "part" and callee.name != ANY

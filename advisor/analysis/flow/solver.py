@@ -57,8 +57,9 @@ class Solver(Expressions):
         elif isinstance(node, cst.AugAssign):
             held, added = self.value(source, node.target), self.value(source, node.value)
             self.effects.change(Place(source, node), held)
+            items = self.heap.items(added)
             for container in _containers(held):
-                self.heap.put_item(container, ANY, self.heap.items(added))
+                self.heap.put_item(container, ANY, items)
             self.assign(source, node.target, held)
         elif isinstance(node, cst.For):
             self.assign(source, node.target, self.iterated(source, node.iter))

@@ -84,7 +84,9 @@ def _written(lines: Iterable[ChangedLine]) -> set[str]:
 
 def _undecided(old: GateRun, new: GateRun, changed: ChangedLines) -> list[Undecided]:
     bounds = {each.code: each.bound for each in old.undecided}
-    found = [each for each in new.undecided if bounds.get(each.code, each.bound) != each.bound and not each.is_measured]
+    known = {(each.code, each.bound) for each in old.undecided}  # one code may stand at several places
+    rebound = [each for each in new.undecided if each.code in bounds and (each.code, each.bound) not in known]
+    found = [each for each in rebound if not each.is_measured]
     edited, kept = _edited(changed), bounds.keys() & {each.code for each in new.undecided}
     streaks = _written(line for line in edited if re.search(r"= \d+$", line.code))
     for run, lines in ((old, changed.removed), (new, changed.added)):
@@ -92,11 +94,7 @@ def _undecided(old: GateRun, new: GateRun, changed: ChangedLines) -> list[Undeci
         for each in run.undecided:
             within = any((each.file, line) in places for line in each.guarded)
             if each.is_measured:
-                is_rebound = (
-                    each.code in kept
-                    and None not in (each.bound, bounds[each.code])
-                    and each.bound != bounds[each.code]
-                )
+                is_rebound = each in rebound and None not in (each.bound, bounds[each.code])
                 is_new = each.code not in kept and (each.file, each.line) in places
                 found += [each] * (each.varies and (within or is_new or is_rebound))
             elif each.is_unexplored and not streaks.isdisjoint(re.findall(r"\w+", each.code)):
