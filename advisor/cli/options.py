@@ -102,7 +102,7 @@ def _commands(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentPar
     for each in (check, verify, trace, demo):
         each.add_argument("--out", type=Path, metavar="DIR", help="Write the report here, and nothing in the project.")
     for each in (check, verify, compare, demo):
-        default = "120" if each is not check else "120, or more for a slow job, up to ten minutes in all"
+        default = "120" if each is not check else "120, or more for a slow or large job, up to ten minutes in all"
         seconds = f"Seconds for trials. Default: {default}."
         each.add_argument("--budget", type=_number(float, 0), metavar="S", help=seconds)
     for each in (check, trace):

@@ -17,7 +17,7 @@ LARGE_OPERATORS = ("conv", "scaled_dot_product_attention", "lstm", "gru", "rnn_"
 def hot_line(evidence: Evidence) -> Iterator[Problem]:
     """A model's matrix products, convolutions and attention are the work that a job is there to do. A line that takes a
     fifth of the job for anything else deserves a look, even if no other rule knows what is wrong with it.
-    In the set-up, a line has to take five seconds as well.
+    In the set-up, a line has to take five seconds as well, and the job's length has to be known.
 
     **Fix.** None is written. The line may be necessary.
 
