@@ -24,6 +24,7 @@ from ..proof.draws import FixedDraws
 from ..proof.fast_forward import FastForward
 from ..proof.leftovers import files_written
 from ..proof.lockstep import LockStep
+from ..proof.long_sums import ExactLongSums
 from ..proof.printing import Printing, warp_clocks
 from ..proof.sketches import form_of, sketch
 from ..proof.tape import Tape, Wishes
@@ -69,6 +70,8 @@ class GateMode(Observer):
         self.leaves_autocast_on = self.is_overdue = False
         self.work.before.append(self._note_loss)
         self.work.after.insert(0, self._after)
+        if self.orders.jitter < 0:  # the second control
+            ExactLongSums(self.work)
         for listeners in (self.work.before, self.work.after):
             self.coverage.sit_out(listeners)
         if self.orders.role == "control":

@@ -13,6 +13,7 @@ from advisor.trials.gate.runs import GateRuns, Lead, Part, Ranks
 
 MOST_ROUNDS = 5
 USUAL_JITTER = 2**-20
+MOST_OF_A_LONG_SUM = 1e-3
 NO_TIME = "no time was left, so try a larger `--budget`"
 
 
@@ -99,7 +100,7 @@ class Comparer:
             is_gross = any(each.deviation.kind == "loss" and each.deviation.size > 1e-2 for each in comparison.excesses)
             if not (sign and comparison.excesses) or (is_gross and not is_final):
                 break
-            if sign < 0 and not _may_be_a_flip(comparison):
+            if sign < 0 and not (_may_be_a_flip(comparison) or _may_be_a_long_sum(comparison)):
                 break
             control = self._control(lead, Part("control", self.before, sign * jitter), old.rank)
             if isinstance(control, GateRun):
@@ -107,7 +108,7 @@ class Comparer:
                 continue
             comparison.noise.failure = control
             if sign < 0:
-                reason = f"a ReLU or a maximum may have flipped under rounding, and no control tested that ({control})"
+                reason = f"a ReLU may have flipped or a long sum lost terms, and no control tested that ({control})"
                 comparison.excesses = [Excess(each.deviation, each.doubt or reason) for each in comparison.excesses]
                 break
         return comparison
@@ -159,3 +160,9 @@ def _may_be_a_flip(comparison: RunComparison) -> bool:
     are_small = all(each.size < (0.3 if each.kind in OF_GRADIENTS else 0.03) for each in jumps)
     are_jumps = all(each.kind in (*OF_GRADIENTS, *judging.LEFT_BEHIND) for each in jumps)
     return are_small and are_jumps and len(steps) <= max(1, len(comparison.old[0].updates) // 5)
+
+
+def _may_be_a_long_sum(comparison: RunComparison) -> bool:
+    """Only gradients differ, and slightly. The second control adds the long sums behind them more exactly."""
+    found = [each.deviation for each in comparison.excesses]
+    return all(each.kind in OF_GRADIENTS and each.size < MOST_OF_A_LONG_SUM for each in found)

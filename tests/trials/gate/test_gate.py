@@ -209,3 +209,30 @@ def test_a_net_that_amplifies_rounding_is_held_to_its_own_sensitivity(lab):
     assert not bench.check(
         [coarse], planted(probe, "rounding", "randn(32, 256)", "randn(32, 256).round(decimals=2)")
     ).passed
+
+
+LONG_SUM = """
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    model, head = nn.Linear(8, 16), torch.ones(200_000, 16)
+    pull = torch.full((4, len(head)), 1e-10)  # the terms that a running sum loses, as in the tail of a softmax
+    pull[:, 0], pull[:, -1] = 1, -0.9
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(12):
+        hidden = model(torch.randn(4, 8))
+        optimizer.zero_grad()
+        (hidden @ head.T * pull).sum().backward()
+        optimizer.step()
+"""
+
+
+def test_a_long_sum_may_round_otherwise_but_may_not_be_wrong(lab):
+    probe = lab.probe(LONG_SUM)
+    bench, product = probe.bench(), "hidden @ head.T"
+    in_blocks = "torch.cat([hidden @ part.T for part in head.split(512)], 1)"
+    right = bench.check([], planted(probe, "rounding", product, in_blocks))
+    assert right.passed, right.checks
+    too_steep = "(hidden + 9e-4 * (hidden - hidden.detach())) @ head.T"
+    assert not bench.check([], planted(probe, "rounding", product, too_steep)).passed
