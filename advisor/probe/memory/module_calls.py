@@ -84,8 +84,8 @@ class ModuleCalls:
         call, builds_a_graph = self._open.pop(), any(each.requires_grad for each in tensors_in(output))
         kept = sum(self.storages.bytes.values()) - sum(call.held.values())
         if builds_a_graph and (block := self.blocks.get(id(module))) and kept > block.kept_bytes:
-            made = {storage for storage in map(self.storages.of, tensors_in(output)) if storage}
-            block.kept_bytes, block.output_bytes = kept, sum(each.bytes for each in made if each.born > call.tick)
+            made = self.storages.of(next(tensors_in(output)))  # callers mostly drop the others, as attention weights
+            block.kept_bytes, block.output_bytes = kept, made.bytes if made and made.born > call.tick else 0
         if output is not None and (site := self._direct_caller()):
             self._note_call(site, module, given, output, call, builds_a_graph)
 

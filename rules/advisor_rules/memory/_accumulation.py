@@ -15,6 +15,7 @@ class Accumulation:
     def __init__(self, evidence: Evidence, loss: WeighedLoss) -> None:
         self.source, self.loss = evidence.source(loss.site), loss
         self.backward = self.source.call_at(loss.site)
+        self.leading, self.trailing = self._on_the_same_line()
         self.block = self._block()
         self.divisor, counting = self._divisor()
         if not (self.divisor or loss.is_a_mean or loss.is_a_sum):
@@ -28,11 +29,21 @@ class Accumulation:
         self.split = self._split()
         self._refuse_entangled()
 
+    def _on_the_same_line(self) -> tuple[list[cst.BaseSmallStatement], list[cst.BaseSmallStatement]]:
+        """What stands before and after the backward pass, as in `zero_grad(); loss.backward(); step()`."""
+        line, own = self.source.statement(self.backward), self.source.parent(self.backward)
+        if method_name(self.backward) != "backward":
+            raise Declined("a framework runs the backward pass: use its own setting for gradient accumulation")
+        if not (isinstance(line, cst.SimpleStatementLine) and isinstance(own, cst.Expr)):
+            raise Declined("the backward pass is no statement of its own")
+        parts, index = list(line.body), line.body.index(own)
+        if not all(isinstance(each, cst.Expr) and method_name(each.value) == "zero_grad" for each in parts[:index]):
+            raise Declined("the backward pass shares its line with a statement before it")
+        return parts[:index], parts[index + 1 :]
+
     def _block(self) -> list[Statement]:
         """From the first call of a model to the backward pass."""
         source, last = self.source, self.source.statement(self.backward)
-        if method_name(self.backward) != "backward" or not isinstance(variables.only_part(last), cst.Expr):
-            raise Declined("a framework runs the backward pass: use its own setting for gradient accumulation")
         siblings = source.siblings(last)[: source.siblings(last).index(last) + 1]
         starts = []
         for stack in self.loss.forward_stacks:
@@ -145,7 +156,7 @@ class Accumulation:
 
     def _read_later(self) -> list[str]:
         def is_read(name: str) -> bool:
-            in_block = any(self.source.mentions(name, each) for each in self.after)
+            in_block = any(self.source.mentions(name, each) for each in (*self.after, *self.trailing))
             later = variables.readers(self.source, self.block[-1], name)
             return in_block or any(not any(variables.contains(self.source, s, n) for s in self.inside) for n in later)
 
@@ -180,11 +191,12 @@ class Accumulation:
             *(f"{part} = {{key: value[{rows}] for key, value in {name}.items()}}" for name, part in mappings.items()),
             *[f"{share} = {weight}"] * (self.is_weighted or bool(means)),
             *(self._text(each, parts, whole) for each in self.inside),
-            self._text(self.block[-1], {self.root: self._weighted(share)} if self.is_weighted else {}),
+            self._backward_text({self.root: self._weighted(share)} if self.is_weighted else {}),
             *kept,
         ]
         lines = [
             *(self._text(each, {}) for each in self.before),
+            *map(source.code, self.leading),
             "# The batch goes through in parts to save memory. Their gradients add up to those of the whole.",
             *([f"{whole} = {source.code(self.divisor)}"] if self.divisor else []),
             *(f"{each} = []" for each in lists.values()),
@@ -192,8 +204,16 @@ class Accumulation:
             indent("\n".join(body), "    "),
             *joined,
             *(self._text(each, {}) for each in self.after),
+            *map(source.code, self.trailing),
         ]
         return [*imports, *edits.replace_statements(source, self.block[0], self.block[-1], "\n".join(lines))]
+
+    def _backward_text(self, replacements: dict[str, str]) -> str:
+        if not (self.leading or self.trailing):
+            return self._text(self.block[-1], replacements)
+        return re.sub(
+            r"(?<![\w.])\w+", lambda word: replacements.get(word[0], word[0]), self.source.code(self.backward)
+        )
 
     def _is_a_mean(self, name: str) -> bool:
         return self.is_weighted if name == self.root else name in self.loss.means

@@ -93,6 +93,18 @@ def test_the_peak_is_booked_to_its_moment_kinds_and_lines_and_the_batch_is_split
     assert "for block in self.blocks[:2]:" in passes(probe, "checkpoint-blocks", 1), "only as many as it takes"
 
 
+@pytest.mark.thorough
+def test_a_step_in_one_line_is_split_and_a_block_whose_second_output_is_dropped_is_checkpointed(lab):
+    script = SCRIPT.format(**PLAIN | {"in_block": "wide = (x[:, :1].mT * x[:, :1]).softmax(-1); x = x @ wide"})
+    script = script.replace(".square()", ".square(), wide").replace("x = block(x)", "x, _ = block(x)")
+    script = script.replace(
+        "zero_grad()\n        loss.backward()", "zero_grad(); loss.backward(); print(f'{loss:.3f}')"
+    )
+    probe = lab.probe(script, memory_bytes=LIMIT)
+    assert "(share * loss).backward()\n" in passes(probe, "micro-batches")
+    assert "checkpoint" in passes(probe, "checkpoint-blocks")
+
+
 def test_batch_norm_rules_out_parts_and_keeps_its_statistics_under_checkpointing(lab):
     probe = probed(lab, extra="nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(0.1))")
     assert "BatchNorm" in declined(probe, "micro-batches")
