@@ -117,6 +117,7 @@ def stopped_at(folder, message, ending, *arguments):
         return check.wait(60), said + check.stderr.read()
 
 
+@pytest.mark.thorough
 def test_a_check_goes_on_after_ctrl_c_and_after_a_kill_and_repeats_no_stage(tmp_path):
     write(tmp_path, SLOW_STORAGE)
     status, said = stopped_at(tmp_path, "Surveying", signal.SIGINT, "--select", "loader-stall", "train.py")

@@ -166,7 +166,8 @@ def test_a_prepared_loader_is_changed_where_the_script_built_it(accelerate):
     assert "files (0)" not in passes(accelerate, fix)["Output"]
 
 
-@pytest.mark.parametrize("name", ["lightning", "accelerate"])
+@pytest.mark.parametrize("name", ["accelerate", "lightning"])
+@pytest.mark.thorough(after=1)
 def test_the_gate_sees_the_frameworks_bf16_and_it_is_not_proposed_again(request, launcher, name):
     probe = request.getfixturevalue(name)
     fix = switch_on(probe.evidence, probe.evidence.framework, "cpu", "bfloat16")

@@ -53,7 +53,7 @@ def any_kernel_counts(monkeypatch):
         ("accelerate", 75, 'mixed_precision="fp16" if torch.cuda.is_available() else None'),
     ],
 )
-@pytest.mark.thorough(after=2)
+@pytest.mark.thorough(after=1)
 def test_mixed_precision_is_the_frameworks_setting(gpu_lab, name, capability, setting):
     card = f"\n    import os; os.environ['STUBCUDA_SM'] = '{capability}'"
     probe = gpu_lab.probe(card + SCRIPTS[name], parts_py=PARTS)
