@@ -121,6 +121,7 @@ class GateOrders(Orders):
     is_followed_live: bool
     fixes_draws: bool
     makes_up_steps: bool
+    has_exact_sums: bool = False
     jitter: float
     changed_lines: dict[str, list[int]]
     changed_files: list[str]

@@ -70,7 +70,7 @@ class GateMode(Observer):
         self.leaves_autocast_on = self.is_overdue = False
         self.work.before.append(self._note_loss)
         self.work.after.insert(0, self._after)
-        if self.orders.jitter < 0:  # the second control
+        if self.orders.has_exact_sums:
             ExactLongSums(self.work)
         for listeners in (self.work.before, self.work.after):
             self.coverage.sit_out(listeners)

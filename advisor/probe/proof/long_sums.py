@@ -1,7 +1,7 @@
-"""Makes a control add its long sums in double precision.
+"""Makes a run add its long sums in double precision.
 
 A sum over a whole vocabulary loses its smallest terms, and how many depends on the kernel that the number of rows
-selects. Moving the weights does not show that error, since the same terms are lost again.
+selects. No control shows that error, since it has the original's kernel.
 """
 
 from typing import Any

@@ -29,10 +29,12 @@ class RunComparison:
     excesses: list[Excess] = field(default_factory=list)
     noise: Noise = field(default_factory=Noise)
     tolerances: dict[Kind, Tolerance] = field(default_factory=lambda: judging.ROUNDING)
+    has_exact_sums: bool = False
 
     @property
     def is_exact(self) -> bool:
-        return not any(each.kind not in ("printed", "saved text", "saved bytes") for each in self.found)
+        is_computed = (each.kind not in ("printed", "saved text", "saved bytes") for each in self.found)
+        return not (self.has_exact_sums or any(is_computed))
 
 
 @dataclass
@@ -53,7 +55,22 @@ class Comparer:
             self.runs.forget(lead)
         if has_time and _may_be_made_up(comparison):
             return self._without_made_up_steps(comparison, tolerances, fixes_draws)
+        if has_time and _may_be_a_long_sum(comparison):
+            return self._with_exact_sums(comparison, tolerances, fixes_draws)
         return comparison
+
+    def _with_exact_sums(
+        self, first: RunComparison, tolerances: dict[Kind, Tolerance], fixes_draws: bool
+    ) -> RunComparison:
+        """Both versions again, without the error of their long sums. They must meet the step that differed most."""
+        second = self._once(self.runs.lead(self.before, fixes_draws, has_exact_sums=True), tolerances, is_final=True)
+        worst = max((each.deviation for each in first.excesses), key=lambda each: each.size)
+        place = first.old[0].updates[worst.update].place
+        went_as_far = all(
+            not b.error and b.ended == a.ended and any(each.place == place for each in b.updates)
+            for a, b in ((first.old[0], second.old[0]), (first.new[0], second.new[0]))
+        )
+        return replace(second, has_exact_sums=True) if went_as_far and not second.excesses else first
 
     def _without_made_up_steps(
         self, first: RunComparison, tolerances: dict[Kind, Tolerance], fixes_draws: bool
@@ -100,7 +117,7 @@ class Comparer:
             is_gross = any(each.deviation.kind == "loss" and each.deviation.size > 1e-2 for each in comparison.excesses)
             if not (sign and comparison.excesses) or (is_gross and not is_final):
                 break
-            if sign < 0 and not (_may_be_a_flip(comparison) or _may_be_a_long_sum(comparison)):
+            if sign < 0 and not _may_be_a_flip(comparison):
                 break
             control = self._control(lead, Part("control", self.before, sign * jitter), old.rank)
             if isinstance(control, GateRun):
@@ -108,7 +125,7 @@ class Comparer:
                 continue
             comparison.noise.failure = control
             if sign < 0:
-                reason = f"a ReLU may have flipped or a long sum lost terms, and no control tested that ({control})"
+                reason = f"a ReLU or a maximum may have flipped under rounding, and no control tested that ({control})"
                 comparison.excesses = [Excess(each.deviation, each.doubt or reason) for each in comparison.excesses]
                 break
         return comparison
@@ -152,6 +169,12 @@ def _may_be_made_up(comparison: RunComparison) -> bool:
     return bool(comparison.excesses and comparison.old[0].skips and in_doubt)
 
 
+def _may_be_a_long_sum(comparison: RunComparison) -> bool:
+    """Only gradients differ, and slightly."""
+    found = [each.deviation for each in comparison.excesses]
+    return bool(found) and all(each.kind in OF_GRADIENTS and each.size < MOST_OF_A_LONG_SUM for each in found)
+
+
 def _may_be_a_flip(comparison: RunComparison) -> bool:
     """A few small jumps in gradients or in a count, as when a value lies on a threshold. The second control moves
     every weight the other way, so one of the two crosses that threshold too."""
@@ -160,9 +183,3 @@ def _may_be_a_flip(comparison: RunComparison) -> bool:
     are_small = all(each.size < (0.3 if each.kind in OF_GRADIENTS else 0.03) for each in jumps)
     are_jumps = all(each.kind in (*OF_GRADIENTS, *judging.LEFT_BEHIND) for each in jumps)
     return are_small and are_jumps and len(steps) <= max(1, len(comparison.old[0].updates) // 5)
-
-
-def _may_be_a_long_sum(comparison: RunComparison) -> bool:
-    """Only gradients differ, and slightly. The second control adds the long sums behind them more exactly."""
-    found = [each.deviation for each in comparison.excesses]
-    return all(each.kind in OF_GRADIENTS and each.size < MOST_OF_A_LONG_SUM for each in found)

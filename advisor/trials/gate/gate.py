@@ -243,6 +243,7 @@ def _agreement(comparison: RunComparison, effect: Effect) -> str:
         )
     listed = ", ".join(_largest(comparison, kind) for kind in ("loss", "outputs", "gradient", "update"))
     words = f"{span}, the largest relative differences are: {listed}."
+    words += " Both versions added their long sums in double precision for this." * comparison.has_exact_sums
     if comparison.noise.controls:
         moved = comparison.noise.usual("gradient")
         words += (

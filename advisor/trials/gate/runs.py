@@ -68,6 +68,7 @@ class Lead:
     fixes_draws: bool
     makes_up_steps: bool
     """Whether sums and lists grow over skipped steps. The counters that conditions read always do."""
+    has_exact_sums: bool
     wishes: str
     tape: str = field(default_factory=lambda: f"tape {next(_tapes)}")
     runs: list[tuple[Part, Ranks]] = field(default_factory=list)
@@ -75,6 +76,10 @@ class Lead:
 
     def made(self, part: Part) -> Ranks | None:
         return next((ranks for each, ranks in self.runs if each == part), None)
+
+    @property
+    def form(self) -> tuple[Job, bool, bool, bool]:
+        return self.job, self.fixes_draws, self.makes_up_steps, self.has_exact_sums
 
     @property
     def leader(self) -> Part:
@@ -120,9 +125,11 @@ class GateRuns:
     def has_led(self, job: Job) -> bool:
         return any(lead.job == job and lead.runs for lead in self.leads)
 
-    def lead(self, job: Job, fixes_draws: bool = False, makes_up_steps: bool = True) -> Lead:
-        form = job, fixes_draws, makes_up_steps
-        known = next((each for each in self.leads if (each.job, each.fixes_draws, each.makes_up_steps) == form), None)
+    def lead(
+        self, job: Job, fixes_draws: bool = False, makes_up_steps: bool = True, has_exact_sums: bool = False
+    ) -> Lead:
+        form = job, fixes_draws, makes_up_steps, has_exact_sums
+        known = next((each for each in self.leads if each.form == form), None)
         if known and known.runs:
             return known
         self.leads = [each for each in self.leads if each is not known]
@@ -186,6 +193,7 @@ class GateRuns:
             is_followed_live=together > 1,
             fixes_draws=lead.fixes_draws,
             makes_up_steps=lead.makes_up_steps,
+            has_exact_sums=lead.has_exact_sums,
             jitter=part.jitter,
             changed_lines=part.changed_lines,
             changed_files=[*part.changed_files],

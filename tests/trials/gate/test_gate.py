@@ -231,8 +231,8 @@ LONG_SUM = """
 def test_a_long_sum_may_round_otherwise_but_may_not_be_wrong(lab):
     probe = lab.probe(LONG_SUM)
     bench, product = probe.bench(), "hidden @ head.T"
-    in_blocks = "torch.cat([hidden @ part.T for part in head.split(512)], 1)"
-    right = bench.check([], planted(probe, "rounding", product, in_blocks))
-    assert right.passed, right.checks
+    small_terms_first = "(hidden @ head.roll(-1, 0).T).roll(1, 1)"
+    right = bench.check([], planted(probe, "rounding", product, small_terms_first))
+    assert right.passed and right.effect == "rounding", right.checks
     too_steep = "(hidden + 9e-4 * (hidden - hidden.detach())) @ head.T"
     assert not bench.check([], planted(probe, "rounding", product, too_steep)).passed
