@@ -7,9 +7,9 @@ from advisor.model.memory import HOST, Forecast
 from advisor.model.weighing import Load, Weighing
 
 QUANTILE = 0.97
-MARGIN = 1.05
+MARGIN = 1.06
 """For what an allocator wastes, which a larger batch need not repeat."""
-MOST_SLACK, MOST_SLACK_IN_THE_HEAP = 0.02, 0.6
+MOST_SLACK, SLACK_IN_THE_HEAP, MOST_SLACK_ON_A_CARD = 0.02, 0.36, 0.6
 """Of the tensors. It is small for those that are large enough to be mapped one by one."""
 MAPPED_BYTES = 32 << 20
 MOST_UNWRITTEN = 0.15
@@ -33,8 +33,11 @@ def forecast(weighings: Sequence[Weighing], limit_bytes: int | None) -> Forecast
 
     def needed(batch_size: int) -> int:
         tensors = max(unchanging, *(need(batch_size) for need in needs))
-        slack = MOST_SLACK + MOST_SLACK_IN_THE_HEAP * _share_in_the_heap(largest, batch_size / max(runs))
-        rest = max(least - MOST_UNWRITTEN * tensors, min(beside(batch_size), least + slack * tensors))
+        share = _share_in_the_heap(largest, batch_size / max(runs))
+        low, high = -MOST_UNWRITTEN, MOST_SLACK + MOST_SLACK_ON_A_CARD * share
+        if largest.device == HOST:  # its heap's slack varies so much from run to run that the trend tells nothing
+            low, high = SLACK_IN_THE_HEAP * share - MOST_UNWRITTEN * (1 - share), MOST_SLACK + SLACK_IN_THE_HEAP * share
+        rest = max(least + low * tensors, min(beside(batch_size), least + high * tensors))
         return round(MARGIN * (tensors + rest))
 
     full = largest.batch_sizes[0]
