@@ -8,6 +8,7 @@ from advisor.model.report import Cost
 from advisor.model.weighing import Weighing
 
 TRAINING: tuple[Moment, ...] = ("forward", "backward")
+OUTSIDE_TRAINING: tuple[Moment, ...] = ("evaluation", "between steps")
 NOTABLE_SHARE = 0.1
 SMALLEST_SHARE_OF_LIMIT = 0.002
 

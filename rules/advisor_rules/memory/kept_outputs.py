@@ -5,15 +5,13 @@ from functools import partial
 import libcst as cst
 
 from advisor.analysis import NotChangedInPlace, Place, variables
-from advisor.analysis.memory import NOTABLE_SHARE, Relief, in_words
+from advisor.analysis.memory import NOTABLE_SHARE, OUTSIDE_TRAINING, Relief, in_words
 from advisor.engine import Cost, Declined, Edit, Evidence, Fix, Problem, rule
-from advisor.model.memory import Holder, Moment, Peak
 from advisor.patching import Source, argument, edits, method_name, receiver
 from advisor_rules.memory._heap import with_a_tight_heap
 from advisor_rules.memory._row_wise import BATCH, CROSS_ENTROPY, Reduction, Uses
 
 JOINS = ("torch.cat", "torch.concat", "torch.concatenate", "numpy.concatenate")
-OUTSIDE_TRAINING: tuple[Moment, ...] = ("evaluation", "between steps")
 FEWEST_BATCHES = 4
 SMALLEST_SHARE = 0.02
 """Of the limit."""
@@ -49,7 +47,19 @@ def kept_outputs(evidence: Evidence) -> Iterator[Problem]:
     overweight = evidence.overweight
     peaks = [peak for peak in overweight.peaks if peak.moment in OUTSIDE_TRAINING]
     for peak in peaks[:1] if overweight.is_tight(OUTSIDE_TRAINING) else ():
-        for source, kept, holder in _lists_behind(evidence, peak):
+        least = max(NOTABLE_SHARE * peak.tensor_bytes, SMALLEST_SHARE * overweight.limit_bytes)
+        large = [each for each in peak.holders if each.kind == "temporaries" and each.bytes > least]
+        found = {
+            kept.join: (source, kept, each)
+            for source, kept in _lists(evidence)
+            for each in large
+            if each.site and each.site.file == source.file and each.site.line in source.lines(kept.join)
+        }
+        piles = [each for each in large if each.count >= FEWEST_BATCHES]
+        if piles and not found:  # NumPy's join is not weighed, so the batches have to tell
+            called = [(s, kept) for s, kept in _lists(evidence) if _comes_from_a_model(evidence, s, kept.item)]
+            found = {kept.join: (source, kept, piles[0]) for source, kept in called if len(called) == 1}
+        for source, kept, holder in found.values():
             joined = f"{source.site(kept.join)} joins them into a copy"
             yield Problem(
                 site=source.site(kept.item),
@@ -65,27 +75,9 @@ def kept_outputs(evidence: Evidence) -> Iterator[Problem]:
             )
 
 
-def _lists_behind(evidence: Evidence, peak: Peak) -> list[tuple[Source, Kept, Holder]]:
-    """Those whose join is part of the peak. NumPy's join is not weighed, so there the batches have to tell."""
-    least = max(NOTABLE_SHARE * peak.tensor_bytes, SMALLEST_SHARE * evidence.overweight.limit_bytes)
-    large = [each for each in peak.holders if each.kind == "temporaries" and each.bytes > least]
-    lists = [
-        (source, kept)
-        for source in evidence.project.sources()
-        for join in source.calls_to(*JOINS)
-        if (kept := _kept_for(source, join))
-    ]
-    joined = {
-        kept.join: (source, kept, each)
-        for source, kept in lists
-        for each in large
-        if each.site and each.site.file == source.file and each.site.line in source.lines(kept.join)
-    }
-    piles = [each for each in large if each.count >= FEWEST_BATCHES]
-    if joined or not piles:
-        return list(joined.values())
-    called = [(source, kept, piles[0]) for source, kept in lists if _comes_from_a_model(evidence, source, kept.item)]
-    return called if len(called) == 1 else []
+def _lists(evidence: Evidence) -> Iterator[tuple[Source, Kept]]:
+    for source in evidence.project.sources():
+        yield from ((source, kept) for join in source.calls_to(*JOINS) if (kept := _kept_for(source, join)))
 
 
 def _comes_from_a_model(evidence: Evidence, source: Source, node: cst.BaseExpression) -> bool:
