@@ -9,7 +9,7 @@ from advisor.analysis.memory import NOTABLE_SHARE, OUTSIDE_TRAINING, Relief, in_
 from advisor.engine import Cost, Declined, Edit, Evidence, Fix, Problem, rule
 from advisor.patching import Source, argument, edits, method_name, receiver
 from advisor_rules.memory._heap import with_a_tight_heap
-from advisor_rules.memory._row_wise import BATCH, CROSS_ENTROPY, Reduction, Uses
+from advisor_rules.memory._row_wise import BATCH, Reduction, Uses
 
 JOINS = ("torch.cat", "torch.concat", "torch.concatenate", "numpy.concatenate")
 FEWEST_BATCHES = 4
@@ -49,15 +49,16 @@ def kept_outputs(evidence: Evidence) -> Iterator[Problem]:
     for peak in peaks[:1] if overweight.is_tight(OUTSIDE_TRAINING) else ():
         least = max(NOTABLE_SHARE * peak.tensor_bytes, SMALLEST_SHARE * overweight.limit_bytes)
         large = [each for each in peak.holders if each.kind == "temporaries" and each.bytes > least]
+        lists = list(_lists(evidence))
         found = {
             kept.join: (source, kept, each)
-            for source, kept in _lists(evidence)
+            for source, kept in lists
             for each in large
             if each.site and each.site.file == source.file and each.site.line in source.lines(kept.join)
         }
         piles = [each for each in large if each.count >= FEWEST_BATCHES]
         if piles and not found:  # NumPy's join is not weighed, so the batches have to tell
-            called = [(s, kept) for s, kept in _lists(evidence) if _comes_from_a_model(evidence, s, kept.item)]
+            called = [(s, kept) for s, kept in lists if _comes_from_a_model(evidence, s, kept.item)]
             found = {kept.join: (source, kept, piles[0]) for source, kept in called if len(called) == 1}
         for source, kept, holder in found.values():
             joined = f"{source.site(kept.join)} joins them into a copy"
@@ -180,7 +181,7 @@ def _columns(source: Source, kept: Kept, reduction: Reduction) -> list[str]:
         raise Declined("the loss's labels are not kept beside the outputs")
     if any(method_name(call) not in ("cpu", "detach") for call in source.find(cst.Call, theirs.item)):
         raise Declined("the loss's labels are computed where they are kept")
-    loss = source.code(reduction.node.func) if isinstance(reduction.node, cst.Call) else CROSS_ENTROPY
+    loss = source.code(cst.ensure_type(reduction.node, cst.Call).func)
     target = edits.operand(source, theirs.item) + flat
     return [f"{loss}({reduction.columns[0]}, {target}, reduction={source.quoted('none')})"]
 
