@@ -213,9 +213,8 @@ def _name_columns(source: Source, uses: Uses, cat: str, given: cst.BaseExpressio
             name = source.unused_name(f"{stem}_{ending}")
             names.append(f"{name}_{len(names) + 1}" if name in names else name)
         code = ", ".join(names[-len(reduction.columns) :])
-        if reduction.labels:
-            code = f"{code}.sum() / ({edits.operand(source, reduction.labels)} != {IGNORED_LABEL}).sum()"
-            code = code if isinstance(source.parent(reduction.node), cst.Assign | cst.Arg) else f"({code})"
+        if reduction.labels:  # a sum over a large set would overflow in fp16
+            code = f"{code}[{edits.operand(source, reduction.labels)} != {IGNORED_LABEL}].mean()"
         change += edits.replace(source, reduction.node, code)
     before, after = (f"{cat}(", ")") if len(names) == 1 else (f"map({cat}, zip(*", "))")
     (start, end), (list_start, list_end) = source.span(first), source.span(given)
